@@ -1,0 +1,130 @@
+"""A corpus as examples: in a training order that is a function of seed and offset, or in order for evaluation."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from diffusionlm.data.corpus import Corpus
+from diffusionlm.families.base import Example, Family
+
+log = logging.getLogger(__name__)
+
+STREAM_CHUNK = 8192
+"""Streamed examples are shuffled in chunks of this many, so reading further never changes the earlier order."""
+
+
+def shuffled(index: int, size: int, key: object) -> int:
+    """Item `index` of a permutation of range(size), in constant memory: a Feistel network with cycle walking."""
+    bits = max(1, (size - 1).bit_length() + 1 >> 1)
+    low = (1 << bits) - 1
+    while True:
+        for turn in range(4):
+            scramble = int.from_bytes(
+                hashlib.blake2b(repr((key, turn, index & low)).encode(), digest_size=8).digest()
+            )
+            index = (index & low) << bits | (index >> bits) ^ (scramble & low)
+        if index < size:
+            return index
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Full windows of documents joined by end tokens, so a window's length says nothing of where a text ends.
+
+    Each window starts with the last token of the one before, which is context and is not scored. The tokens
+    form a ring, so the first document follows the last one's end token.
+    """
+
+    tokens: np.ndarray
+    seq_len: int
+
+    def __len__(self) -> int:
+        return -(-len(self.tokens) // (self.seq_len - 1))
+
+    def train_example(self, index: int, epoch: int, seed: int) -> Example:
+        """Later epochs cut the windows at other places."""
+        offset = shuffled(epoch % (self.seq_len - 1), self.seq_len - 1, seed) if epoch else 0
+        return Example(self._read(index * (self.seq_len - 1) + offset - 1, self.seq_len), 1)
+
+    def example(self, index: int) -> Example:
+        """Together these score every token once. The last window reaches back for a longer context."""
+        start = index * (self.seq_len - 1)
+        end = min(start + self.seq_len - 1, len(self.tokens))
+        first = max(-1, end - self.seq_len)
+        return Example(self._read(first, end - first), start - first)
+
+    def split(self, held_out: int) -> tuple["Windows", "Windows"]:
+        """The first `held_out` windows, and the rest."""
+        cut = held_out * (self.seq_len - 1)
+        return Windows(self.tokens[:cut], self.seq_len), Windows(self.tokens[cut:], self.seq_len)
+
+    def _read(self, start: int, length: int) -> np.ndarray:
+        return np.asarray(self.tokens[np.arange(start, start + length) % len(self.tokens)], np.int64)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Prompts with their answers. An answer that does not fit is cut, and so loses its end token."""
+
+    tokens: np.ndarray
+    pairs: np.ndarray
+    family: Family
+    seq_len: int
+    streamed: bool = False
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def train_example(self, index: int, epoch: int, seed: int) -> Example:
+        return self.example(index)
+
+    def example(self, index: int) -> Example:
+        start, prompt, answer = self.pairs[index].tolist()
+        length = prompt + min(answer, self.family.answer_room(prompt, self.seq_len))
+        return Example(np.asarray(self.tokens[start : start + length], np.int64), prompt)
+
+    def split(self, held_out: int) -> tuple["Pairs", "Pairs"]:
+        """Rows from all over the file, since files are often sorted, and the rest."""
+        among = min(len(self), STREAM_CHUNK) if self.streamed else len(self)
+        chosen = [shuffled(i, among, "held out") for i in range(held_out)]
+        held, rest = self.pairs[chosen], np.delete(self.pairs, chosen, axis=0)
+        return Pairs(self.tokens, held, self.family, self.seq_len), Pairs(
+            self.tokens, rest, self.family, self.seq_len
+        )
+
+
+Examples = Windows | Pairs
+
+
+def examples_of(corpus: Corpus, family: Family, seq_len: int, streamed: bool = False) -> Examples:
+    if corpus.pairs is None:
+        return Windows(corpus.tokens, seq_len)
+    prompts, which = np.unique(corpus.pairs[:, 1], return_inverse=True)
+    rooms = np.array([family.answer_room(prompt, seq_len) for prompt in prompts.tolist()])
+    if cut := np.count_nonzero(corpus.pairs[:, 2] > rooms[which]):
+        log.warning(
+            "%s: cut %d of %d answers that do not fit seq_len or answer_length", corpus.name, cut, len(which)
+        )
+    return Pairs(corpus.tokens, corpus.pairs, family, seq_len, streamed)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    train: Examples
+    validation: list[Example]
+    batch_size: int
+    seed: int
+    streamed: bool = False
+
+    def batch(self, step: int) -> list[Example]:
+        """The examples of update `step`, from an endless order in which each epoch visits every example once."""
+        batch, size = [], len(self.train)
+        for offset in range((step - 1) * self.batch_size, step * self.batch_size):
+            epoch, index = divmod(offset, size)
+            chunk = STREAM_CHUNK if self.streamed and not epoch else size
+            first = index - index % chunk
+            index = first + shuffled(index - first, min(chunk, size - first), (self.seed, epoch, first))
+            batch.append(self.train.train_example(index, epoch, self.seed))
+        return batch

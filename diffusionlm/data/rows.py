@@ -1,0 +1,125 @@
+"""Rows from JSON Lines, JSON, CSV and Parquet files, with values as they were typed."""
+
+import csv
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from diffusionlm.errors import InputError
+from diffusionlm.files import open_text
+
+Row = tuple[str, dict[str, Any]]
+"""Where the row is, for messages, and its values under normalised column names."""
+IsHeader = Callable[[list[str]], bool]
+
+TEXT_FORMATS = (".txt", ".text", ".md", ".raw", ".tokens")
+ROW_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_HEADER_LINES = 20  # a title and blank rows may stand above the header
+
+
+def file_format(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def column_name(name: object) -> str:
+    return "_".join(str(name).lower().split())
+
+
+def make_row(place: str, value: Any) -> Row:
+    if isinstance(value, str):
+        return place, {"text": value}
+    if not isinstance(value, dict):
+        raise InputError(f"{place}: expected an object with named fields, not {type(value).__name__}")
+    return place, {column_name(name): item for name, item in value.items()}
+
+
+def read_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
+    """`is_header` says whether a list of column names is one that the caller can use."""
+    kind = file_format(path)
+    if kind in (".csv", ".tsv"):
+        return _table_rows(path, is_header)
+    return _parquet_rows(path) if kind == ".parquet" else _json_rows(path)
+
+
+def _json_rows(path: Path) -> Iterator[Row]:
+    """One value a line, read lazily; or, held in memory, any sequence of values and arrays of them."""
+    decoder = json.JSONDecoder(parse_float=str, strict=False)  # 1.50 stays as typed
+
+    def rows(value: Any, line: int) -> Iterator[Row]:
+        if isinstance(value, dict) and isinstance(value.get("data"), list) and "text" not in value:
+            value = value["data"]
+        if not isinstance(value, list):
+            yield make_row(f"{path}, line {line}", value)
+            return
+        for number, item in enumerate(value, 1):
+            yield make_row(f"{path}, item {number}", item)
+
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                value = decoder.decode(line)
+            except json.JSONDecodeError as error:
+                if file_format(path) != ".json":
+                    raise InputError(f"{path}, line {number}: not valid JSON: {error.msg}") from error
+                try:
+                    value = decoder.decode(line + file.read())
+                except json.JSONDecodeError as whole:
+                    where = f"{path}, line {number + whole.lineno - 1}"
+                    raise InputError(f"{where}: not valid JSON: {whole.msg}") from whole
+            yield from rows(value, number)
+
+
+def _table_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)
+    with open_text(path) as file:
+        head = list(itertools.islice(file, _HEADER_LINES))
+        skipped, delimiter, names = _find_header(path, head, is_header)
+        reader = csv.reader(itertools.chain(head[skipped:], file), delimiter=delimiter, strict=True)
+        while True:
+            place = f"{path}, line {skipped + reader.line_num + 1}"
+            try:
+                values = next(reader, None)
+            except csv.Error as error:
+                raise InputError(
+                    f"{place}: a quotation mark is misplaced or never closed ({error})"
+                ) from error
+            if values is None:
+                return
+            if any(values[len(names) :]):
+                raise InputError(
+                    f"{place}: {len(values)} fields under {len(names)} columns; quote values that hold {delimiter!r}"
+                )
+            if any(value.strip() for value in values):
+                yield place, dict(itertools.zip_longest(names, values[: len(names)]))
+
+
+def _find_header(path: Path, head: list[str], is_header: IsHeader) -> tuple[int, str, list[str]]:
+    """The lines up to and including the header, the delimiter that makes sense of it, and the column names."""
+    for number, line in enumerate(head, 1):
+        for delimiter in "\t,;|" if file_format(path) == ".tsv" else ",;\t|":
+            names = [
+                column_name(name)
+                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
+            if is_header(names):
+                if repeated := {name for name in names if name and names.count(name) > 1}:
+                    raise InputError(f"{path}, line {number}: the column {min(repeated)} appears twice")
+                return number, delimiter, names
+    first = next((line.strip()[:80] for line in head if line.strip()), "")
+    raise InputError(f"{path}: no header names a column that can be used; the file starts {first!r}")
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
+        for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield make_row(f"{path}, row {number}", value)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is not a readable Parquet file: {error}") from error

@@ -1,0 +1,1 @@
+"""The decoding engine, token draws and remasking rules."""

@@ -1,0 +1,135 @@
+"""A row's course from prompt to completion: laying out its canvas, opening each block, and stopping."""
+
+import math
+from collections.abc import Sequence
+
+from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.decoding.row import Completion, Row
+from diffusionlm.errors import InputError
+from diffusionlm.families.base import Family
+from diffusionlm.families.block import Block
+from diffusionlm.families.masked import Masked
+from diffusionlm.model.tokenizer import Tokenizer
+
+_DEFAULT_LENGTH = 128
+
+
+class Canvas:
+    def __init__(
+        self,
+        family: Family,
+        tokenizer: Tokenizer,
+        stop_ids: Sequence[int],
+        context: int,
+        options: SamplingOptions,
+    ) -> None:
+        options.check_family(family.name)
+        if isinstance(family, Block) and options.block_size not in (None, family.block_size):
+            raise InputError(
+                f"block_size cannot differ from the {family.block_size} that this model was trained with"
+            )
+        if any(token >= len(tokenizer) for token in options.stop_token_ids):
+            raise InputError(f"stop_token_ids must be below the vocabulary's {len(tokenizer)}")
+        self.family, self.tokenizer, self.context, self.options = family, tokenizer, context, options
+        self.stop_ids = {*stop_ids, *options.stop_token_ids}
+        self.suffix = tokenizer.encode([options.suffix])[0] if options.suffix else []
+        self._longest_stop = max((len(stop.encode()) for stop in options.stop_strings), default=0)
+
+    def answer_length(self, index: int, prompt_length: int) -> int:
+        """The most tokens that a prompt gets. Only masked has a limit: the others slide their context along."""
+        options, family = self.options, self.family
+        room, length = self.context - prompt_length - len(self.suffix), _DEFAULT_LENGTH
+        if room < 0:
+            raise InputError(
+                f"prompt {index + 1} has {self.context - room} tokens; the model's context is {self.context}"
+            )
+        if isinstance(family, Masked):
+            length = max(1, min(room, family.answer_length or length))
+        length = options.max_new_tokens or max(length, options.min_new_tokens)
+        if isinstance(family, Masked) and length > room:
+            raise InputError(
+                f"prompt {index + 1} leaves room for {room} new tokens in this masked model's context of "
+                f"{self.context}, not {length}; lower max_new_tokens"
+            )
+        return length
+
+    def new_row(self, index: int, prompt: list[int], key: int) -> Row:
+        start = len(prompt)
+        limit = start + self.answer_length(index, start)
+        end = limit if self.suffix else self.family.canvas_end(start, limit, self.context)
+        tokens = prompt + [self.family.mask_id or 0] * (end - start) + self.suffix
+        stop_from = limit if self.suffix else start + self.options.min_new_tokens
+        row = Row(index, key, tokens, start, limit, stop_from, settled=start)
+        position = start
+        while self.options.steps and position < limit:
+            position, row.blocks_left = self._block_end(row, position), row.blocks_left + 1
+        self._open_block(row, start)
+        return row
+
+    def advance(self, row: Row) -> None:
+        """After a pass: settle what can no longer change, then stop, open the next block, or carry on."""
+        row.passes += 1
+        row.block_step += 1
+        if self.options.revision is not None and row.masks():
+            return
+        while row.settled in row.revealed:
+            if row.tokens[row.settled] in self.stop_ids:
+                return self._finish(row, "stop")
+            row.settled += 1
+            if self._longest_stop and (unwanted := self._stop_string(row)):
+                return self._finish(row, "stop", unwanted)
+        if row.settled == row.limit:
+            self._finish(row, "length")
+        elif row.settled == row.block.stop:
+            self._open_block(row, row.settled)
+
+    def settled_text(self, row: Row) -> str:
+        """The text that is certain to begin the completion: no part of a character or of a stop string."""
+        if row.completion:
+            return row.completion.text
+        text = self._text(row, row.start, row.settled).rstrip("\ufffd")
+        held = [n for stop in self.options.stop_strings for n in range(len(stop)) if text.endswith(stop[:n])]
+        return text[: len(text) - max(held, default=0)]
+
+    def _block_end(self, row: Row, position: int) -> int:
+        if isinstance(self.family, Masked):
+            return min(row.limit, position + (self.options.block_size or row.limit))
+        return min(row.limit, self.family.visible_end(position, None))
+
+    def _open_block(self, row: Row, position: int) -> None:
+        row.block, row.block_step = range(position, self._block_end(row, position)), 0
+        if self.options.steps:
+            # Each block gets one pass, and a share of the others by its tokens beyond the first.
+            row.blocks_left -= 1
+            spare_steps = max(0, self.options.steps - row.passes - 1 - row.blocks_left)
+            spare_tokens = row.limit - position - 1 - row.blocks_left
+            share = (len(row.block) - 1) * spare_steps / spare_tokens if spare_tokens else 0
+            row.block_steps = 1 + math.ceil(share)
+            if self.options.revision is None:
+                row.block_steps = min(row.block_steps, len(row.block))
+
+    def _text(self, row: Row, start: int, end: int) -> str:
+        return self.tokenizer.decode(row.tokens[start:end], after=row.tokens[start - 1 : start])
+
+    def _stop_string(self, row: Row) -> int:
+        """If the last settled token completes a stop string, the characters from that string's start on."""
+        if row.settled <= row.stop_from:
+            return 0
+        tail = self._text(row, max(row.stop_from, row.settled - self._longest_stop), row.settled)
+        return max(
+            (len(tail) - tail.index(stop) for stop in self.options.stop_strings if stop in tail), default=0
+        )
+
+    def _finish(self, row: Row, reason: str, unwanted: int = 0) -> None:
+        end, text = row.settled, self._text(row, row.start, row.settled)
+        if unwanted:
+            text = text[:-unwanted]
+            while end > row.start and self._text(row, row.start, end - 1).startswith(text):
+                end -= 1
+        steps, log_probs = None, None
+        if self.options.details:
+            steps, log_probs = (
+                [row.revealed[p][0] for p in range(row.start, end)],
+                row.log_probs(range(row.start, end)),
+            )
+        row.completion = Completion(text, row.tokens[row.start : end], reason, row.passes, steps, log_probs)

@@ -1,0 +1,121 @@
+"""Options of decoding."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from diffusionlm.errors import InputError
+from diffusionlm.options import check_choice, check_range
+
+_QUOTAS = ("tokens_per_step", "steps", "threshold", "factor", "entropy_bound", "quota")
+_DIFFUSION_ONLY = (
+    *_QUOTAS,
+    "remasking",
+    "schedule",
+    "revision",
+    "revision_rate",
+    "block_size",
+    "guidance",
+    "suffix",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    max_new_tokens: int | None = None
+    """The most tokens in a completion. By default 128; for masked, its answer length or what fits the context."""
+    min_new_tokens: int = 0
+    """Do not stop before this many tokens."""
+    temperature: float | None = None
+    """0 is greedy. By default 0, or 1 with top_k, top_p or several samples."""
+    top_k: int | None = None
+    """Draw among the k likeliest tokens."""
+    top_p: float | None = None
+    """Draw among the fewest likeliest tokens whose probability reaches p."""
+    remasking: str | Callable[..., Any] | None = None
+    """How masks are ranked: low_confidence (the default), margin, entropy, left_to_right or random."""
+    tokens_per_step: int | None = None
+    """Reveal this many tokens in a pass. With no rule for how many, one is revealed."""
+    steps: int | None = None
+    """Spread the whole completion over this many passes, with at least one for each block."""
+    schedule: str = "linear"
+    """How steps shares out a block's tokens: linear or cosine."""
+    threshold: float | None = None
+    """Reveal every token with at least this confidence."""
+    factor: float | None = None
+    """Reveal the most tokens n for which (n + 1)(1 - the least confidence) is at most this."""
+    entropy_bound: float | None = None
+    """Reveal tokens while their entropies, less the largest, sum to at most this."""
+    quota: Callable[..., Any] | None = None
+    """Your own rule for how many to reveal, from Python."""
+    revision: str | Callable[..., Any] | None = None
+    """Mask revealed tokens again, as ReMDM does: cap, rescale or confidence."""
+    revision_rate: float = 0.05
+    """The cap on, or the scale of, the chance of that."""
+    block_size: int | None = None
+    """For masked: fill the canvas in blocks of this many tokens, from left to right."""
+    guidance: float = 0.0
+    """The weight w of classifier-free guidance away from a masked prompt."""
+    suffix: str | None = None
+    """For masked: text that follows the completion, which then fills a gap of exactly max_new_tokens."""
+    stop: str | Sequence[str] = ()
+    """Strings that end a completion."""
+    stop_token_ids: Sequence[int] = ()
+    """Tokens that end a completion, beside the model's own end tokens."""
+    chat: bool = False
+    """Treat a text prompt as a user's message."""
+    num_samples: int = 1
+    """Completions for each prompt."""
+    batch_size: int = 16
+    """The most completions that are decoded together."""
+    seed: int = 0
+    """A completion depends on this, its prompt and which sample of that prompt it is, and on nothing else."""
+    cache: bool = True
+    """Keep the keys of finished tokens. It is exact; turn it off only to check that."""
+    details: bool = False
+    """Also return each token's reveal step and log-probability."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "max_new_tokens top_k tokens_per_step steps block_size num_samples batch_size", 1)
+        check_range(self, "min_new_tokens temperature entropy_bound guidance seed stop_token_ids", 0)
+        check_range(self, "factor", 0, above=True)
+        check_range(self, "top_p revision_rate", 0, 1, above=True)
+        check_range(self, "threshold", 0, 1)
+        check_choice("schedule", self.schedule, ["linear", "cosine"])
+        if isinstance(self.remasking, str):
+            check_choice(
+                "remasking",
+                self.remasking,
+                ["low_confidence", "margin", "entropy", "left_to_right", "random"],
+            )
+        if isinstance(self.revision, str):
+            check_choice("revision", self.revision, ["cap", "rescale", "confidence"])
+        if len(quotas := self._changed(_QUOTAS)) > 1:
+            raise InputError(f"{' and '.join(quotas)} each set how many tokens a pass reveals; choose one")
+        for option, needs in (("schedule", "steps"), ("revision_rate", "revision")):
+            if self._changed([option]) and not self._changed([needs]):
+                raise InputError(f"{option} has no effect without {needs}")
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            raise InputError(
+                f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})"
+            )
+        if "" in self.stop_strings:
+            raise InputError("stop cannot be an empty string")
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def draw_temperature(self) -> float:
+        if self.temperature is not None:
+            return self.temperature
+        return 1.0 if self._changed(["top_k", "top_p", "num_samples"]) else 0.0
+
+    def check_family(self, family: str) -> None:
+        """Refuse the options that would do nothing."""
+        if refused := self._changed({"ar": _DIFFUSION_ONLY, "block": ("suffix",)}.get(family, ())):
+            raise InputError(f"{', '.join(refused)} cannot be used with a model of the {family} family")
+
+    def _changed(self, names: Sequence[str]) -> list[str]:
+        return [f.name for f in fields(self) if f.name in names and getattr(self, f.name) != f.default]

@@ -1,0 +1,1 @@
+"""Perplexity, sample quality, throughput and their plots."""

@@ -1,0 +1,81 @@
+"""What a family decides, and the values that it works on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from diffusionlm.families.schedule import NoiseSchedule
+
+Ints = NDArray[np.int64]
+Position = TypeVar("Position", int, Ints)
+
+
+@dataclass(frozen=True)
+class Example:
+    """Tokens whose first `prompt_length`, at least one, are given. The rest are the answer, which is scored.
+
+    A window of text is an example with a prompt of one token, so every family scores the same tokens.
+    """
+
+    tokens: Ints
+    prompt_length: int
+
+    @property
+    def answer_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+
+@dataclass(frozen=True)
+class Noised:
+    """An example under one draw of noise. It is a value, so two models can be scored on the same draw."""
+
+    example: Example
+    weights: NDArray[np.float64]
+    """For each answer token, the factor on its log-probability. Diffusion masks those that are not zero."""
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    """Its fields are stored in the checkpoint. Methods on positions take an integer or an array."""
+
+    name: ClassVar[str]
+    shift: ClassVar[int] = 0
+    """The logits for position p are read at p - shift."""
+    exact: ClassVar[bool] = False
+    """Whether the likelihood is exact, and not a bound."""
+
+    mask_id: int | None = None
+
+    @abstractmethod
+    def visible_end(self, position: Position, canvas_end: Any) -> Position:
+        """A query at `position` sees the positions before this one."""
+
+    def clean_end(self, position: Position) -> Position:
+        """In training, a scored query sees the positions before this one in a second, clean copy."""
+        return position * 0
+
+    def final_end(self, position: int) -> int:
+        """In decoding, keys before this cannot change once the tokens before `position` are known."""
+        return self.clean_end(position)
+
+    def canvas_end(self, prompt_length: int, end: int, context: int) -> int:
+        """How many positions the model is shown when the tokens of interest stop at `end`."""
+        return end
+
+    def answer_room(self, prompt_length: int, context: int) -> int:
+        """The longest fine-tuning answer, its end token included."""
+        return context - prompt_length
+
+    @abstractmethod
+    def training_noise(
+        self, examples: Sequence[Example], rng: np.random.Generator, schedule: NoiseSchedule
+    ) -> list[Noised]:
+        """One draw for each example of a global batch."""
+
+    @abstractmethod
+    def likelihood_noise(self, example: Example, rng: np.random.Generator, draws: int) -> list[Noised]:
+        """Draws whose mean score estimates the log-likelihood of the answer, or a lower bound on it."""

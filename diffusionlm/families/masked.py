@@ -1,0 +1,26 @@
+"""Masked diffusion (LLaDA): one noise level for the whole answer, and every position sees every other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from diffusionlm.families.base import Position
+from diffusionlm.families.diffusion import MaskingFamily
+
+
+@dataclass(frozen=True)
+class Masked(MaskingFamily):
+    name = "masked"
+
+    answer_length: int | None = None
+    """Fine-tuning fills every answer to this length, so the canvas says nothing of where an answer ends."""
+
+    def visible_end(self, position: Position, canvas_end: Any) -> Position:
+        return position * 0 + canvas_end
+
+    def canvas_end(self, prompt_length: int, end: int, context: int) -> int:
+        return (
+            max(end, prompt_length + self.answer_room(prompt_length, context)) if self.answer_length else end
+        )
+
+    def answer_room(self, prompt_length: int, context: int) -> int:
+        return min(context - prompt_length, self.answer_length or context)

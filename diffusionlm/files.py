@@ -1,0 +1,64 @@
+"""Reading text as people save it, and writing so that a crash leaves the old version or the new."""
+
+import gzip
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+import charset_normalizer
+
+from diffusionlm.errors import InputError
+
+_LARGEST_DETECTED = 2**24  # bytes; detection holds the whole file, so larger files must be UTF-8
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a text file, gzipped or not, with no byte-order mark and with every line end as a newline."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as raw:
+            head = raw.read(_LARGEST_DETECTED)
+        guess = (
+            charset_normalizer.from_bytes(head, preemptive_behaviour=False).best()
+            if len(head) < _LARGEST_DETECTED
+            else None
+        )
+        encoding = "utf-8-sig" if guess is None or guess.encoding == "utf_8" else guess.encoding
+        with opener(path, "rt", encoding=encoding) as file:
+            yield file
+    except UnicodeError as error:
+        raise InputError(f"{path} is not readable as text ({error}); save it as UTF-8") from error
+    except (OSError, EOFError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path. The file or folder written there becomes `path` once all of it is on disk."""
+    scratch = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(scratch)
+    try:
+        yield scratch
+        for file in scratch.iterdir() if scratch.is_dir() else [scratch]:
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        scratch.replace(path)
+    finally:
+        remove(scratch)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def is_occupied(path: Path, ignoring: tuple[str, ...] = ()) -> bool:
+    """Whether writing a folder at `path` would overwrite something."""
+    return path.is_file() or (path.is_dir() and any(item.name not in ignoring for item in path.iterdir()))

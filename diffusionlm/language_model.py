@@ -1,0 +1,214 @@
+"""The front door: a transformer with its tokenizer and family."""
+
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from diffusionlm.decoding.canvas import Canvas
+from diffusionlm.decoding.engine import Engine
+from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.decoding.row import Completion
+from diffusionlm.errors import InputError
+from diffusionlm.families.base import Example, Family
+from diffusionlm.families.block import Block
+from diffusionlm.families.likelihood import log_likelihoods
+from diffusionlm.families.registry import FAMILIES
+from diffusionlm.files import atomic, is_occupied
+from diffusionlm.model.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from diffusionlm.model.tokenizer import Messages, Tokenizer
+from diffusionlm.model.transformer import Transformer
+from diffusionlm.options import check_choice, keywords_of
+from diffusionlm_kernels.hardware import has_bfloat16
+
+Prompt = str | Sequence[int] | Messages
+Prompts = Prompt | Sequence[Prompt]
+
+
+@dataclass(frozen=True)
+class Update:
+    """A completion after one more pass."""
+
+    index: int
+    """Its place among the results of `generate`."""
+    text: str
+    """The text that is now certain. Each update's text extends the last one's."""
+    canvas: list[int | None]
+    """The answer's tokens up to the end of the current block, with None for a mask."""
+    completion: Completion | None
+    """Set in the last update."""
+
+
+@dataclass
+class LanguageModel:
+    transformer: Transformer
+    tokenizer: Tokenizer
+    family: Family
+    stop_ids: list[int]
+
+    @keywords_of(SamplingOptions)
+    def generate(self, prompts: Prompts, options: SamplingOptions) -> list[Completion]:
+        """Complete one prompt or several. Results are in order, with a prompt's samples side by side."""
+        return list(self.completions(prompts, options))
+
+    @keywords_of(SamplingOptions)
+    def stream(self, prompts: Prompts, options: SamplingOptions) -> Iterator[Update]:
+        """As `generate`, with an update for each row after each pass."""
+        engine = self.engine(options)
+        for rows in engine.run(self.encode(prompts, chat=options.chat)):
+            for row in rows:
+                canvas = [
+                    row.tokens[p] if p in row.revealed else None for p in range(row.start, row.block.stop)
+                ]
+                yield Update(row.index, engine.canvas.settled_text(row), canvas, row.completion)
+
+    def completions(self, prompts: Prompts, options: SamplingOptions) -> Iterator[Completion]:
+        """The results of `generate`, each as soon as it and all before it are finished."""
+        finished: dict[int, Completion] = {}
+        following = 0
+        for rows in self.engine(options).run(self.encode(prompts, chat=options.chat)):
+            finished.update((row.index, row.completion) for row in rows if row.completion)
+            while following in finished:
+                yield finished.pop(following)
+                following += 1
+
+    def engine(self, options: SamplingOptions) -> Engine:
+        context = self.transformer.config.context
+        return Engine(self.transformer, Canvas(self.family, self.tokenizer, self.stop_ids, context, options))
+
+    def log_likelihood(
+        self,
+        prompts: Prompts,
+        continuations: str | Sequence[str | Sequence[int]],
+        *,
+        draws: int = 32,
+        seed: int = 0,
+    ) -> list[float]:
+        """log p(continuation | prompt) in nats, with no end token added.
+
+        Exact for ar. For diffusion, an estimate of a lower bound, from `draws` draws of noise.
+        """
+        encoded, context = self.encode(prompts), self.transformer.config.context
+        answers = [
+            self.tokenizer.encode([c])[0] if isinstance(c, str) else self._checked(c)
+            for c in _listed(continuations)
+        ]
+        if len(answers) != len(encoded):
+            raise InputError(f"there are {len(encoded)} prompts but {len(answers)} continuations")
+        if draws < 1:
+            raise InputError(f"draws must be at least 1, not {draws}")
+        examples = {
+            i: Example(np.array(p + a), len(p))
+            for i, (p, a) in enumerate(zip(encoded, answers, strict=True))
+            if a
+        }
+        for i, example in examples.items():
+            if len(example.tokens) > context:
+                raise InputError(
+                    f"pair {i + 1} has {len(example.tokens)} tokens; the model's context is {context}"
+                )
+        result = np.zeros(len(encoded))
+        result[list(examples)] = log_likelihoods(
+            self.transformer, self.family, [*examples.values()], draws, seed
+        ).mean(1)
+        return result.tolist()
+
+    def encode(self, prompts: Prompts, *, chat: bool = False) -> list[list[int]]:
+        """The token ids that each prompt is given to the model as."""
+        listed = [
+            [{"role": "user", "content": p}] if chat and isinstance(p, str) else p for p in _listed(prompts)
+        ]
+        written = {
+            i: p for i, p in enumerate(listed) if isinstance(p, str) or (p and isinstance(p[0], Mapping))
+        }
+        encoded = dict(zip(written, self.tokenizer.encode_prompts(list(written.values())), strict=True))
+        return [encoded.get(i) or self._checked(p) or [self.tokenizer.start_id] for i, p in enumerate(listed)]
+
+    def convert(self, family: str, block_size: int | None = None) -> None:
+        """Become a starting point for another family. The weights stay, and a mask token is added if needed."""
+        check_family(family, block_size)
+        if family != self.family.name:
+            mask_id = None if family == "ar" else self._mask_id()
+            self.family = FAMILIES[family](mask_id)
+        if block_size and isinstance(self.family, Block):
+            self.family = replace(self.family, block_size=block_size)
+
+    def save(self, folder: str | Path) -> None:
+        folder = Path(folder).expanduser().absolute()
+        check_free(folder)
+        with atomic(folder) as scratch:
+            write_checkpoint(scratch, self.checkpoint())
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(
+            self.transformer, self.tokenizer, {"name": self.family.name, **asdict(self.family)}, self.stop_ids
+        )
+
+    def _mask_id(self) -> int:
+        for token in (self.family.mask_id, self.tokenizer.hf.mask_token_id):
+            if token is not None:
+                return token
+        self.transformer.add_token(len(self.tokenizer))
+        return len(self.tokenizer)
+
+    def _checked(self, ids: Any) -> list[int]:
+        size = len(self.tokenizer)
+        if not all(
+            isinstance(i, numbers.Integral) and 0 <= int(i) < size and i != self.family.mask_id for i in ids
+        ):
+            raise InputError(f"token ids must be whole numbers from 0 to {size - 1}, and not the mask token")
+        return [int(i) for i in ids]
+
+
+def load(
+    source: str | Path, *, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None
+) -> LanguageModel:
+    """Open a run folder (at its latest checkpoint), a checkpoint folder, or a Llama model's folder or hub id."""
+    place = choose_device(device)
+    checkpoint = read_checkpoint(source, choose_dtype(dtype, place), place)
+    settings = dict(checkpoint.family)
+    check_choice(f"{source}: family", name := settings.pop("name"), FAMILIES)
+    return LanguageModel(
+        checkpoint.transformer, checkpoint.tokenizer, FAMILIES[name](**settings), checkpoint.stop_ids
+    )
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    devices = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+    if name is None:
+        return torch.device(devices[-1])
+    check_choice("device", str(name), devices + [f"cuda:{i}" for i in range(torch.cuda.device_count())])
+    return torch.device(name)
+
+
+def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if name is None:
+        return torch.bfloat16 if has_bfloat16(device) else torch.float32
+    name = str(name).removeprefix("torch.")
+    check_choice("dtype", name, ["float32", "bfloat16", "float16", "float64"])
+    return getattr(torch, name)
+
+
+def check_family(family: str, block_size: int | None) -> None:
+    check_choice("family", family, FAMILIES)
+    if block_size is not None and family != "block":
+        raise InputError(f"block_size applies to the block family, not {family}")
+    if block_size is not None and block_size < 1:
+        raise InputError(f"block_size must be at least 1, not {block_size}")
+
+
+def check_free(folder: Path) -> None:
+    if is_occupied(folder):
+        raise InputError(f"{folder} already exists; choose another out")
+
+
+def _listed(items: Any) -> list[Any]:
+    """Several prompts, from one or several. Arrays and tensors become lists."""
+    if isinstance(items, str):
+        return [items]
+    items = [x.tolist() if hasattr(x, "tolist") else x for x in items]
+    return [items] if items and isinstance(items[0], int | Mapping) else items

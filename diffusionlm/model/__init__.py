@@ -1,0 +1,1 @@
+"""The transformer, its KV cache, its tokenizer, and reading and writing checkpoints."""

@@ -1,0 +1,48 @@
+"""The key-value cache."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffusionlm.model.config import TransformerConfig
+
+
+class KVCache:
+    """Preallocated keys and values, one slot for each position of each row.
+
+    A pass writes the slots of its own positions. The owner knows how many slots of a row are final, and
+    denoising overwrites the rest.
+    """
+
+    def __init__(self, buffer: Tensor) -> None:
+        self.buffer = buffer  # [layers, 2, rows, key heads, capacity, head size]
+        self.layers = [(keys, values) for keys, values in buffer]
+
+    @staticmethod
+    def allocate(config: TransformerConfig, rows: int, capacity: int, like: Tensor) -> "KVCache":
+        # Zeros: unseen slots get a weight of zero, which would not cancel a stray NaN.
+        return KVCache(like.new_zeros(config.layers, 2, rows, config.key_heads, capacity, config.head_size))
+
+    @property
+    def capacity(self) -> int:
+        return self.buffer.shape[4]
+
+    @property
+    def rows(self) -> int:
+        return self.buffer.shape[2]
+
+    def view(self, start: int, end: int) -> "KVCache":
+        """These rows, sharing memory."""
+        return self if (start, end) == (0, self.rows) else KVCache(self.buffer[:, :, start:end])
+
+    def select(self, rows: Sequence[int]) -> "KVCache":
+        """A copy with these rows: repeat one to fork it, omit one to drop it."""
+        return KVCache(self.buffer[:, :, list(rows)].contiguous())
+
+    def move(self, source: int, target: int, length: int) -> None:
+        """Overwrite the first `length` slots of one row with another's."""
+        self.buffer[:, :, target, :, :length] = self.buffer[:, :, source, :, :length]
+
+    def grown(self, rows: int, capacity: int) -> "KVCache":
+        return KVCache(F.pad(self.buffer, (0, 0, 0, capacity - self.capacity, 0, 0, 0, rows - self.rows)))

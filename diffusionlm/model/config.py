@@ -1,0 +1,65 @@
+"""The shape of a transformer."""
+
+from dataclasses import dataclass
+
+from diffusionlm.errors import InputError
+from diffusionlm.options import check_range
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Pass one as `model` to train a size that no preset has."""
+
+    layers: int
+    width: int
+    heads: int
+    mlp_width: int
+    key_heads: int | None = None
+    """Fewer than `heads` gives grouped-query attention."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "layers width heads mlp_width key_heads", 1)
+        if self.width % (2 * self.heads) or self.heads % (self.key_heads or self.heads):
+            raise InputError(
+                "model: width must be a multiple of 2 x heads, and heads a multiple of key_heads"
+            )
+
+
+PRESETS = {
+    "tiny": ModelSize(layers=4, width=128, heads=4, mlp_width=512),
+    "small": ModelSize(layers=6, width=256, heads=4, mlp_width=768),
+    "base": ModelSize(layers=12, width=768, heads=12, mlp_width=2048),
+    "medium": ModelSize(layers=24, width=1024, heads=16, mlp_width=3072, key_heads=8),
+    "1b": ModelSize(layers=16, width=2048, heads=32, mlp_width=8192, key_heads=8),
+}
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    layers: int
+    width: int
+    heads: int
+    key_heads: int
+    head_size: int
+    mlp_width: int
+    vocab_size: int
+    context: int
+    """The most positions that a query has seen in training."""
+    rope_theta: float = 10_000.0
+    rope_scaling: dict[str, float] | None = None
+    """Llama 3's settings, by their published names. `factor` alone is linear scaling."""
+    norm_eps: float = 1e-5
+    tied_head: bool = True
+
+    @staticmethod
+    def of(size: ModelSize, vocab_size: int, context: int) -> "TransformerConfig":
+        return TransformerConfig(
+            layers=size.layers,
+            width=size.width,
+            heads=size.heads,
+            key_heads=size.key_heads or size.heads,
+            head_size=size.width // size.heads,
+            mlp_width=size.mlp_width,
+            vocab_size=vocab_size,
+            context=context,
+        )

@@ -1,0 +1,1 @@
+"""Losses over token scores, each with the batches that it trains on."""

@@ -1,0 +1,63 @@
+"""Checks shared by the option classes, which live beside their components and never import torch."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from diffusionlm.errors import InputError
+
+P = ParamSpec("P")
+Options = TypeVar("Options")
+Owner = TypeVar("Owner")
+Subject = TypeVar("Subject")
+Result = TypeVar("Result")
+
+
+def check_range(
+    options: object, names: str, low: float, high: float = math.inf, *, above: bool = False
+) -> None:
+    """Require each named option that is set, or each of its items, to be in [low, high]; (low, high] if `above`."""
+    for name in names.split():
+        setting = getattr(options, name)
+        for value in setting if isinstance(setting, list | tuple) else [] if setting is None else [setting]:
+            if not (low <= value <= high and math.isfinite(value)) or (above and value == low):
+                limit = f" and at most {high:g}" if high < math.inf else ""
+                raise InputError(
+                    f"{name} must be {'above' if above else 'at least'} {low:g}{limit}, not {value}"
+                )
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    if value not in (choices := list(choices)):
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def called_with(
+    options: Callable[P, Options],
+) -> Callable[[Callable[[Options], Result]], Callable[P, Result]]:
+    """Let a function of `options` take that class's fields as its own, type-checked, keywords."""
+
+    def decorate(function: Callable[[Options], Result]) -> Callable[P, Result]:
+        return functools.wraps(function)(lambda *args, **kwargs: function(options(*args, **kwargs)))
+
+    return decorate
+
+
+def keywords_of(
+    options: Callable[P, Options],
+) -> Callable[
+    [Callable[[Owner, Subject, Options], Result]], Callable[Concatenate[Owner, Subject, P], Result]
+]:
+    """As `called_with`, for a method `(self, prompts, options)`."""
+
+    def decorate(
+        method: Callable[[Owner, Subject, Options], Result],
+    ) -> Callable[Concatenate[Owner, Subject, P], Result]:
+        @functools.wraps(method)
+        def call(self: Owner, prompts: Subject, *args: P.args, **kwargs: P.kwargs) -> Result:
+            return method(self, prompts, options(*args, **kwargs))
+
+        return call
+
+    return decorate

@@ -1,0 +1,96 @@
+"""Options of a training run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from diffusionlm.data.options import SourceOptions
+from diffusionlm.errors import InputError
+from diffusionlm.model.config import ModelSize
+from diffusionlm.objectives.options import LikelihoodOptions
+from diffusionlm.options import check_choice, check_range
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(LikelihoodOptions, SourceOptions):
+    """Pretrain on text, or fine-tune on prompts and completions."""
+
+    model: str | Path | ModelSize
+    """A preset (tiny, small, base, medium, 1b), or a checkpoint or hub id to start from."""
+    data: str | Path
+    """A text, JSON Lines, JSON, CSV or Parquet file, a folder of them, or a Hugging Face data set as ID[:SPLIT]."""
+    out: str | Path
+    """The run folder."""
+    family: str | None = None
+    """ar, masked or block. By default the checkpoint's, or block for a preset."""
+    block_size: int | None = None
+    """Tokens in a block of the block family. By default the checkpoint's, or 16."""
+    answer_length: int | None = None
+    """The canvas that masked fine-tuning fills every answer to. By default the longest answer fits."""
+    tokenizer: str | Path | None = None
+    """A Hugging Face tokenizer for a preset. By default a BPE is trained on the data."""
+    vocab_size: int | None = None
+    """The most tokens in that BPE. By default 4,096."""
+    seq_len: int | None = None
+    """Tokens in a window, and the most in a prompt with its answer. By default 256 for a preset, or up to 1,024."""
+    batch_size: int = 16
+    """Examples in an update, over all processes."""
+    accumulation: int = 1
+    """Passes that each process splits its share of a batch into. It saves memory and changes no result."""
+    steps: int = 1000
+    """Updates in the whole run."""
+    lr: float | None = None
+    """The peak learning rate. By default 0.25 / width for a preset, and a tenth of that for a checkpoint."""
+    warmup_steps: int = 30
+    """Updates over which the rate rises to its peak."""
+    decay_share: float = 0.3
+    """The share of the later updates over which the rate falls linearly towards zero, at the end."""
+    weight_decay: float = 0.1
+    """AdamW's decay, on matrices only."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    """AdamW's betas."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm; 0 does not clip."""
+    ema: float | None = None
+    """Validate and save a moving average of the weights with this decay."""
+    gradient_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
+    dtype: str | None = None
+    """float32 or bfloat16, for the matrix products; weights stay float32. By default bfloat16 if the hardware has it."""
+    seed: int = 0
+    """Seeds the initial weights, the data order and the noise."""
+    validation_data: str | Path | None = None
+    """Held-out data. By default a share of the training data."""
+    validation_share: float = 0.05
+    """That share; 0 holds nothing out."""
+    validation_size: int = 256
+    """The most examples to validate on."""
+    eval_every: int = 250
+    """Updates between two validations. The last update is always validated."""
+    save_every: int = 250
+    """Updates between two checkpoints. The last update is always saved."""
+    keep_checkpoints: int = 2
+    """How many of the latest checkpoints stay, beside the best weights."""
+    log_with: str | None = None
+    """accelerate's trackers to report to, such as tensorboard or tensorboard,wandb."""
+    resume: bool = False
+    """Start the run, continue it if it stopped, or extend it to more steps."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        counts = "batch_size accumulation steps validation_size eval_every save_every keep_checkpoints"
+        check_range(self, f"block_size answer_length {counts}", 1)
+        check_range(self, "seq_len", 2)
+        check_range(self, "vocab_size", 257)
+        check_range(self, "lr", 0, above=True)
+        check_range(self, "warmup_steps weight_decay max_grad_norm seed", 0)
+        check_range(self, "decay_share", 0, 1)
+        check_range(self, "betas ema", 0, 0.999999)
+        check_range(self, "validation_share", 0, 0.5)
+        if self.family is not None:
+            check_choice("family", self.family, ["ar", "masked", "block"])
+        if self.dtype is not None:
+            check_choice("dtype", self.dtype, ["float32", "bfloat16"])
+        if self.tokenizer is not None and self.vocab_size is not None:
+            raise InputError(
+                "vocab_size sizes the BPE that is trained when no tokenizer is given; drop one of them"
+            )

@@ -1,0 +1,132 @@
+"""A run's folder: its options, metrics, checkpoints and best weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from diffusionlm.errors import InputError
+from diffusionlm.files import atomic, is_occupied, remove
+from diffusionlm.language_model import LanguageModel
+from diffusionlm.model.checkpoint import (
+    FORMAT_VERSION,
+    read_json,
+    saved_steps,
+    write_checkpoint,
+    write_weights,
+)
+from diffusionlm.training.options import TrainOptions
+
+# These change no update, or are checked by content, so they may differ when a run resumes.
+_FREE = {
+    *("out", "resume", "steps", "accumulation", "gradient_checkpointing", "dtype", "cache_dir", "log_with"),
+    *("eval_every", "save_every", "keep_checkpoints", "data", "validation_data"),
+}
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    best_loss: float | None = None
+    objective: dict[str, Any] = field(default_factory=dict)
+
+
+class RunFolder:
+    """Making one writes nothing. Only the main process calls the methods that do."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        self.path = Path(options.out).expanduser()
+        self.options = options
+        self.record = {f.name: _as_json(getattr(options, f.name)) for f in fields(options)}
+        self.metrics = self.path / "metrics.jsonl"
+        self.previous = read_json(self.path / "run.json") if (self.path / "run.json").exists() else None
+        if self.previous is None and is_occupied(self.path, ignoring=(".lock", ".run.json.partial")):
+            raise InputError(f"{self.path} exists and is not a run; choose another out")
+        if self.previous is not None and not options.resume:
+            raise InputError(
+                f"{self.path} already holds a run; pass --resume to continue it, or choose another out"
+            )
+        self.latest = (saved_steps(self.path) or [None])[-1]
+        self.progress = Progress(**read_json(self.latest / "progress.json")) if self.latest else Progress()
+        if self.latest and self.previous:
+            # An option that is newer than the run had its default value then.
+            before = {f.name: _as_json(f.default) for f in fields(options)} | self.previous["options"]
+            changed = [
+                f"{k} was {before[k]}, now {v}"
+                for k, v in self.record.items()
+                if k not in _FREE and before[k] != v
+            ]
+            if changed:
+                raise InputError(f"cannot resume {self.path} with other options: {'; '.join(changed)}")
+        if self.progress.step > options.steps:
+            raise InputError(
+                f"{self.path} is already at step {self.progress.step}, beyond steps={options.steps}"
+            )
+
+    def check_data(self, digest: str) -> None:
+        if self.latest and self.previous and self.previous["data_digest"] != digest:
+            raise InputError(f"cannot resume {self.path}: the training or validation data has changed")
+
+    @contextmanager
+    def claim(self, digest: str) -> Iterator[None]:
+        """Lock the folder, record the options, and forget what happened after the latest checkpoint."""
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise InputError(f"another process is training in {self.path}") from error
+        with lock:
+            # Preparing the data can take long enough for another run to come and go.
+            if RunFolder(self.options).latest != self.latest:
+                raise InputError(f"another process has just trained in {self.path}")
+            record = {"format_version": FORMAT_VERSION, "options": self.record, "data_digest": digest}
+            with atomic(self.path / "run.json") as scratch:
+                scratch.write_text(json.dumps(record, indent=2) + "\n")
+            if self.latest is None:
+                remove(self.path / "best")
+            with self.metrics.open("ab+") as file:
+                file.seek(0)
+                file.truncate(sum(len(file.readline()) for _ in range(self.progress.step)))
+            yield
+
+    def log(self, metrics: dict[str, float]) -> None:
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def save_best(self, model: LanguageModel) -> None:
+        """Only the weights differ from one best to the next, so replacing that file is enough."""
+        best = self.path / "best"
+        if not best.exists():
+            model.save(best)
+        write_weights(best, model.transformer, {"step": str(self.progress.step)})
+
+    def save(self, model: LanguageModel, optimiser_state: dict[str, Tensor]) -> None:
+        with atomic(self.path / "checkpoints" / f"step-{self.progress.step:06d}") as scratch:
+            write_checkpoint(scratch, model.checkpoint())
+            save_file(optimiser_state, scratch / "optimiser.safetensors")
+            (scratch / "progress.json").write_text(json.dumps(asdict(self.progress)) + "\n")
+        for old in saved_steps(self.path)[: -self.options.keep_checkpoints]:
+            remove(old)
+
+    def optimiser_state(self) -> dict[str, Tensor] | None:
+        try:
+            return load_file(self.latest / "optimiser.safetensors") if self.latest else None
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"{self.latest}: optimiser.safetensors is missing or damaged: {error}"
+            ) from error
+
+
+def _as_json(value: Any) -> Any:
+    def describe(x: Any) -> Any:
+        if is_dataclass(x) and not isinstance(x, type):
+            return asdict(x)
+        return getattr(x, "__qualname__", type(x).__qualname__) if callable(x) else str(x)
+
+    return json.loads(json.dumps(value, default=describe))

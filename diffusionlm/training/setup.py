@@ -1,0 +1,137 @@
+"""From options to the model and data of a run."""
+
+import hashlib
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from diffusionlm.data.corpus import Corpus, tokenise, train_tokenizer
+from diffusionlm.data.examples import STREAM_CHUNK, TrainingData, examples_of
+from diffusionlm.data.source import Source
+from diffusionlm.errors import InputError
+from diffusionlm.families.autoregressive import Autoregressive
+from diffusionlm.families.block import DEFAULT_BLOCK_SIZE, Block
+from diffusionlm.families.masked import Masked
+from diffusionlm.language_model import LanguageModel, check_family, load
+from diffusionlm.model.config import PRESETS, ModelSize, TransformerConfig
+from diffusionlm.model.tokenizer import Tokenizer
+from diffusionlm.model.transformer import Transformer
+from diffusionlm.training.options import TrainOptions
+
+log = logging.getLogger(__name__)
+
+
+def preset_size(options: TrainOptions) -> ModelSize | None:
+    """None when the run starts from a checkpoint."""
+    return options.model if isinstance(options.model, ModelSize) else PRESETS.get(str(options.model))
+
+
+def peak_lr(options: TrainOptions, model: LanguageModel) -> float:
+    return options.lr or (0.25 if preset_size(options) else 0.025) / model.transformer.config.width
+
+
+def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel, TrainingData, str]:
+    """The model in float32 on the CPU, its data, and a digest of that data."""
+    source = Source(options.data, options)
+    held_out = Source(options.validation_data, options, "validation") if options.validation_data else None
+    model = load(resumed, dtype="float32", device="cpu") if resumed else _starting_model(options, source)
+    config = model.transformer.config
+    block_size = model.family.block_size if isinstance(model.family, Block) else 1
+    seq_len = options.seq_len or max(1, min(config.context, 1024) // block_size) * block_size
+    if preset_size(options):
+        seq_len = config.context
+    _check_seq_len(seq_len, block_size)
+    model.transformer.config = replace(config, context=max(config.context, seq_len))
+
+    needed = (
+        STREAM_CHUNK * math.ceil(options.steps * options.batch_size / STREAM_CHUNK + 1)
+        + options.validation_size
+    )
+    corpus = tokenise(source, model.tokenizer, seq_len, needed if options.streaming else None)
+    if isinstance(model.family, Masked) and not resumed:
+        model.family = replace(model.family, answer_length=_answer_length(options, corpus, seq_len))
+    train = examples_of(corpus, model.family, seq_len, options.streaming)
+    if held_out:
+        held_corpus = tokenise(held_out, model.tokenizer, seq_len, options.validation_size)
+        if (held_corpus.pairs is None) != (corpus.pairs is None):
+            raise InputError(
+                "data and validation_data must both be text, or both be prompts with completions"
+            )
+        held = examples_of(held_corpus, model.family, seq_len)
+    else:
+        among = min(len(train), STREAM_CHUNK) if options.streaming else len(train)
+        count = min(options.validation_size, math.ceil(options.validation_share * among), len(train) - 1)
+        held, train = train.split(count)
+    validation = [held.example(i) for i in range(min(len(held), options.validation_size))]
+
+    # A stream is read further when a run is extended, so only its start can be compared.
+    digest = hashlib.sha256(
+        corpus.tokens[:STREAM_CHUNK].tobytes() if options.streaming else corpus.summary.digest.encode()
+    )
+    for example in validation:
+        digest.update(example.tokens.tobytes())
+    return (
+        model,
+        TrainingData(train, validation, options.batch_size, options.seed, options.streaming),
+        digest.hexdigest(),
+    )
+
+
+def _starting_model(options: TrainOptions, source: Source) -> LanguageModel:
+    size = preset_size(options)
+    if isinstance(options.model, ModelSize) or size:
+        assert size is not None
+        family = options.family or "block"
+        _check_family_options(options, family)
+        block_size = (options.block_size or DEFAULT_BLOCK_SIZE) if family == "block" else 1
+        seq_len = options.seq_len or math.ceil(256 / block_size) * block_size
+        _check_seq_len(seq_len, block_size)
+        if options.tokenizer:
+            tokenizer = Tokenizer.load(options.tokenizer)
+        else:
+            tokenizer = train_tokenizer(source, options.vocab_size or 4096)
+        transformer = Transformer(TransformerConfig.of(size, len(tokenizer), seq_len)).initialise(
+            options.seed
+        )
+        model = LanguageModel(transformer, tokenizer, Autoregressive(), [tokenizer.end_id])
+    else:
+        if "/" not in str(options.model) and not Path(options.model).exists():
+            raise InputError(
+                f"model {options.model!r} is not a preset ({', '.join(PRESETS)}), a folder or a hub id"
+            )
+        if options.tokenizer or options.vocab_size:
+            raise InputError(
+                "tokenizer and vocab_size apply to a preset; a checkpoint keeps its own tokenizer"
+            )
+        model = load(options.model, dtype=torch.float32, device="cpu")
+        family = options.family or model.family.name
+        _check_family_options(options, family)
+    model.convert(family, options.block_size)
+    return model
+
+
+def _check_family_options(options: TrainOptions, family: str) -> None:
+    check_family(family, options.block_size)
+    if options.answer_length and family != "masked":
+        raise InputError(f"answer_length applies to the masked family, not {family}")
+    if family == "ar" and (options.noise_range or options.noise_schedule != "linear"):
+        raise InputError("noise_schedule and noise_range do not apply to the ar family, which has no noise")
+
+
+def _check_seq_len(seq_len: int, block_size: int) -> None:
+    if seq_len % block_size:
+        raise InputError(f"seq_len ({seq_len}) must be a multiple of block_size ({block_size})")
+
+
+def _answer_length(options: TrainOptions, corpus: Corpus, seq_len: int) -> int | None:
+    if corpus.pairs is None:
+        if options.answer_length:
+            raise InputError(
+                f"answer_length applies to prompts with completions, and {corpus.name} is plain text"
+            )
+        return None
+    longest = int(corpus.pairs[: STREAM_CHUNK if options.streaming else None, 2].max())
+    return options.answer_length or min(longest, seq_len - 1)

@@ -1,0 +1,185 @@
+"""The one training loop, for one process or many."""
+
+import contextlib
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import gather_object
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from diffusionlm.errors import InputError
+from diffusionlm.language_model import choose_dtype
+from diffusionlm.objectives.likelihood import Likelihood
+from diffusionlm.options import called_with
+from diffusionlm.training.optimiser import Optimiser
+from diffusionlm.training.options import TrainOptions
+from diffusionlm.training.run_folder import RunFolder
+from diffusionlm.training.setup import peak_lr, prepare
+from diffusionlm_kernels.hardware import keep_freed_memory
+
+log = logging.getLogger(__name__)
+
+
+@called_with(TrainOptions)
+def train(options: TrainOptions) -> Path:
+    """Train with the fields of `TrainOptions` as keywords, and return the run folder."""
+    Trainer(options).run()
+    return Path(options.out)
+
+
+class Trainer:
+    def __init__(self, options: TrainOptions) -> None:
+        self.options = options
+        self.folder = RunFolder(options)
+        self.accelerator = accelerator = _accelerator(options)
+        self.model, self.data, self.digest = prepare(options, self.folder.latest)
+        self.folder.check_data(self.digest)
+        keep_freed_memory()
+        self.dtype = choose_dtype(options.dtype, accelerator.device)
+        transformer = self.model.transformer.to(accelerator.device)
+        transformer.gradient_checkpointing = options.gradient_checkpointing
+        self.objective = Likelihood(transformer, self.model.family, self.data, options, self.spread)
+        self.optimiser = Optimiser(self.objective, options, peak_lr(options, self.model))
+        if state := self.folder.optimiser_state():
+            self.optimiser.restore(state)
+            self.objective.saved_state = self.folder.progress.objective
+        self.wrapped = accelerator.prepare_model(self.objective)
+
+    def spread(self, function: Callable[[Sequence[Any]], Sequence[Any]], items: Sequence[Any]) -> list[Any]:
+        """Shares may be uneven or empty: no item is repeated to even them out."""
+        with self._autocast():
+            mine = function(_share(items, self.accelerator.process_index, self.accelerator.num_processes))
+        return gather_object(list(mine))
+
+    def run(self) -> None:
+        options, accelerator, progress = self.options, self.accelerator, self.folder.progress
+        accelerator.wait_for_everyone()  # every process has read the folder before the main one writes to it
+        with contextlib.ExitStack() as stack:
+            if accelerator.is_main_process:
+                stack.enter_context(self.folder.claim(self.digest))
+                self._announce()
+            accelerator.init_trackers(
+                self.folder.path.name, {k: str(v) for k, v in self.folder.record.items()}
+            )
+            stack.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
+            bar = stack.enter_context(_progress_bar(accelerator.is_main_process))
+            task = bar.add_task("", total=options.steps, completed=progress.step)
+            for step in range(progress.step + 1, options.steps + 1):
+                metrics = self.update(step)
+                progress.step, progress.objective = step, self.objective.saved_state
+                self._record(metrics)
+                rate = metrics["tokens_per_second"]
+                bar.update(task, advance=1, description=f"loss {metrics['loss']:.3f}, {rate:,.0f} tokens/s")
+        accelerator.wait_for_everyone()
+
+    def update(self, step: int) -> dict[str, float]:
+        accelerator, passes, start = self.accelerator, self.options.accumulation, time.perf_counter()
+        batch = self.objective.batch(step)
+        mine = _share(batch.items, accelerator.process_index, accelerator.num_processes)
+        total = torch.zeros((), device=accelerator.device)
+        for index in range(passes):
+            with accelerator.no_sync(self.wrapped) if index < passes - 1 else contextlib.nullcontext():
+                with self._autocast():
+                    loss = self.wrapped(_share(mine, index, passes)) / batch.count
+                (loss * accelerator.num_processes).backward()  # DDP averages, and the shares must add up
+            total += loss.detach()
+        gradients = [p.grad for p in self.objective.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        loss, grad_norm = accelerator.reduce(total, "sum").item(), norm.item()
+        if not math.isfinite(loss + grad_norm):
+            raise InputError(
+                f"the loss or its gradient is not finite at step {step}; try a lower lr. Checkpoints are intact"
+            )
+        if 0 < self.options.max_grad_norm < grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(
+                self.objective.parameters(), self.options.max_grad_norm, norm
+            )
+        self.optimiser.step(step)
+        rate = batch.tokens / (time.perf_counter() - start)
+        metrics = {"step": step, "loss": loss, "lr": self.optimiser.lr(step), "tokens_per_second": rate}
+        return metrics | {"grad_norm": grad_norm} | batch.metrics
+
+    def _record(self, metrics: dict[str, float]) -> None:
+        """Validate, log and save, in that order, so that a checkpoint never gets ahead of the metrics."""
+        options, progress, main = self.options, self.folder.progress, self.accelerator.is_main_process
+        step, last = progress.step, progress.step == options.steps
+        state = self.optimiser.state() if main and (last or step % options.save_every == 0) else None
+        with self.optimiser.averaged():
+            loss = self.objective.validation_loss() if last or step % options.eval_every == 0 else None
+            if not main:
+                return
+            if loss is not None:
+                metrics["validation_loss"] = loss
+                log.info("Step %d of %d: validation loss %.4f", step, options.steps, loss)
+                if progress.best_loss is None or loss < progress.best_loss:
+                    progress.best_loss = loss
+                    self.folder.save_best(self.model)
+            self.folder.log(metrics)
+            self.accelerator.log(metrics, step=step)
+            if state:
+                self.folder.save(self.model, state)
+
+    def _autocast(self) -> torch.autocast:
+        # Ours, not accelerate's, whose precision is fixed for the life of the process.
+        return torch.autocast(self.accelerator.device.type, torch.bfloat16, self.dtype is torch.bfloat16)
+
+    def _announce(self) -> None:
+        options, examples = self.options, len(self.data.train)
+        log.info(
+            "Training %s (%.1fM parameters, %s, %d x %s) from step %d to %d: %.2g epochs of %d examples, %d held out",
+            self.model.family.name,
+            sum(p.numel() for p in self.objective.parameters()) / 1e6,
+            str(self.dtype).removeprefix("torch."),
+            self.accelerator.num_processes,
+            self.accelerator.device.type,
+            self.folder.progress.step,
+            options.steps,
+            options.steps * options.batch_size / examples,
+            examples,
+            len(self.data.validation),
+        )
+
+
+def _accelerator(options: TrainOptions) -> Accelerator:
+    trackers = options.log_with.split(",") if options.log_with else []
+    if missing := set(trackers) - {str(tracker) for tracker in get_available_trackers()}:
+        raise InputError(f"log_with: {', '.join(sorted(missing))} is not a tracker, or is not installed")
+    # Without cpu=True, CPU processes that were launched together each believe that they are alone.
+    accelerator = Accelerator(
+        cpu=not torch.cuda.is_available(),
+        mixed_precision="no",
+        log_with=trackers or None,
+        project_dir=str(options.out),
+    )
+    if accelerator.distributed_type.value not in ("NO", "MULTI_CPU", "MULTI_GPU"):
+        raise InputError(
+            f"{accelerator.distributed_type.value} is not supported; launch with plain data parallelism"
+        )
+    if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") not in ("no", "bf16"):
+        raise InputError("only bfloat16 mixed precision is supported; drop --mixed_precision and use --dtype")
+    if options.batch_size < accelerator.num_processes * options.accumulation:
+        raise InputError(
+            f"batch_size ({options.batch_size}) is global, and must be at least "
+            f"processes ({accelerator.num_processes}) x accumulation ({options.accumulation})"
+        )
+    return accelerator
+
+
+def _share(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
+    return items[index * len(items) // count : (index + 1) * len(items) // count]
+
+
+def _progress_bar(shown: bool) -> Progress:
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    return Progress(
+        *columns, console=Console(stderr=True), disable=not shown, refresh_per_second=2, redirect_stdout=False
+    )

@@ -1,0 +1,36 @@
+"""A weight matrix that packs itself for CPU decoding."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diffusionlm_kernels.cpu.linear import PackedWeight
+from diffusionlm_kernels.hardware import has_cpu_kernel
+
+# Beyond this many rows BLAS catches up, and sooner where it has bfloat16 instructions.
+_MOST_PACKED_ROWS = {torch.float32: 128, torch.bfloat16: 32}
+
+
+class Linear(nn.Module):
+    """x W^T for x [rows, inputs], with no bias. The weight starts uninitialised.
+
+    Under `torch.inference_mode` on the CPU, few rows are multiplied by a packed copy of the weight. The copy
+    is dropped by any other call, and by any change that PyTorch tracks.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.packed: PackedWeight | None = None
+        self._packed_from = (0, 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if not torch.is_inference_mode_enabled():
+            self.packed = None  # fused optimisers change weights without counting a version
+        elif has_cpu_kernel(x) and x.shape[0] <= _MOST_PACKED_ROWS[x.dtype]:
+            source = weight.data_ptr(), 0 if weight.is_inference() else weight._version
+            if self.packed is None or self._packed_from != source:
+                self.packed, self._packed_from = PackedWeight(weight), source
+            return self.packed.multiply(x).to(x.dtype)
+        return F.linear(x, weight)
