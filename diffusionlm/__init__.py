@@ -1,6 +1,6 @@
 """Pretrain, sample and benchmark language diffusion models against their autoregressive twins.
 
-`load` and `train` import torch on first use, so that the command line can answer `--help` without it.
+The functions import torch on first use, so that the command line can answer `--help` without it.
 """
 
 import importlib
@@ -10,14 +10,22 @@ from diffusionlm.errors import InputError
 from diffusionlm.model.config import ModelSize
 
 if TYPE_CHECKING:
-    from diffusionlm.language_model import load
+    from diffusionlm.evaluation.evaluate import evaluate
+    from diffusionlm.evaluation.throughput import bench
+    from diffusionlm.language_model import convert, load
     from diffusionlm.training.trainer import train
 
-__all__ = ["InputError", "ModelSize", "load", "train"]
-_HOMES = {"load": "diffusionlm.language_model", "train": "diffusionlm.training.trainer"}
+__all__ = ["InputError", "ModelSize", "bench", "convert", "evaluate", "load", "train"]
+_HOMES = {
+    "bench": "evaluation.throughput",
+    "convert": "language_model",
+    "evaluate": "evaluation.evaluate",
+    "load": "language_model",
+    "train": "training.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'diffusionlm' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"diffusionlm.{_HOMES[name]}"), name)

@@ -2,17 +2,20 @@
 
 import gzip
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-import charset_normalizer
+import chardet
 
 from diffusionlm.errors import InputError
 
-_LARGEST_DETECTED = 2**24  # bytes; detection holds the whole file, so larger files must be UTF-8
+_SAMPLE = 2**22  # bytes that the encoding is judged by
+# What editors and spreadsheets write. More candidates would turn more short files into the wrong letters.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1251", "cp932", "gb18030"]
 
 
 @contextmanager
@@ -21,14 +24,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as raw:
-            head = raw.read(_LARGEST_DETECTED)
-        guess = (
-            charset_normalizer.from_bytes(head, preemptive_behaviour=False).best()
-            if len(head) < _LARGEST_DETECTED
-            else None
-        )
-        encoding = "utf-8-sig" if guess is None or guess.encoding == "utf_8" else guess.encoding
-        with opener(path, "rt", encoding=encoding) as file:
+            guess = chardet.detect(raw.read(_SAMPLE), max_bytes=_SAMPLE, include_encodings=_ENCODINGS)
+        with opener(path, "rt", encoding=guess["encoding"] or "utf-8") as file:
             yield file
     except UnicodeError as error:
         raise InputError(f"{path} is not readable as text ({error}); save it as UTF-8") from error
@@ -62,3 +59,8 @@ def remove(path: Path) -> None:
 def is_occupied(path: Path, ignoring: tuple[str, ...] = ()) -> bool:
     """Whether writing a folder at `path` would overwrite something."""
     return path.is_file() or (path.is_dir() and any(item.name not in ignoring for item in path.iterdir()))
+
+
+def printable(text: str) -> str:
+    """Text that is safe to show: control characters, which could drive a terminal, are spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -50,6 +50,12 @@ class LanguageModel:
     family: Family
     stop_ids: list[int]
 
+    @property
+    def default_seq_len(self) -> int:
+        """Whole blocks, up to the context or 1,024 tokens."""
+        block = self.family.block_size if isinstance(self.family, Block) else 1
+        return max(1, min(self.transformer.config.context, 1024) // block) * block
+
     @keywords_of(SamplingOptions)
     def generate(self, prompts: Prompts, options: SamplingOptions) -> list[Completion]:
         """Complete one prompt or several. Results are in order, with a prompt's samples side by side."""
@@ -58,12 +64,14 @@ class LanguageModel:
     @keywords_of(SamplingOptions)
     def stream(self, prompts: Prompts, options: SamplingOptions) -> Iterator[Update]:
         """As `generate`, with an update for each row after each pass."""
+        return self.updates(prompts, options)
+
+    def updates(self, prompts: Prompts, options: SamplingOptions) -> Iterator[Update]:
+        """`stream`, for options that are already an object."""
         engine = self.engine(options)
         for rows in engine.run(self.encode(prompts, chat=options.chat)):
             for row in rows:
-                canvas = [
-                    row.tokens[p] if p in row.revealed else None for p in range(row.start, row.block.stop)
-                ]
+                canvas = [row.tokens[p] if p in row.revealed else None for p in range(row.start, row.block.stop)]
                 yield Update(row.index, engine.canvas.settled_text(row), canvas, row.completion)
 
     def completions(self, prompts: Prompts, options: SamplingOptions) -> Iterator[Completion]:
@@ -94,39 +102,33 @@ class LanguageModel:
         """
         encoded, context = self.encode(prompts), self.transformer.config.context
         answers = [
-            self.tokenizer.encode([c])[0] if isinstance(c, str) else self._checked(c)
-            for c in _listed(continuations)
+            self.tokenizer.encode([c])[0] if isinstance(c, str) else self._checked(c) for c in _listed(continuations)
         ]
         if len(answers) != len(encoded):
             raise InputError(f"there are {len(encoded)} prompts but {len(answers)} continuations")
         if draws < 1:
             raise InputError(f"draws must be at least 1, not {draws}")
         examples = {
-            i: Example(np.array(p + a), len(p))
-            for i, (p, a) in enumerate(zip(encoded, answers, strict=True))
-            if a
+            i: Example(np.array(p + a), len(p)) for i, (p, a) in enumerate(zip(encoded, answers, strict=True)) if a
         }
         for i, example in examples.items():
             if len(example.tokens) > context:
-                raise InputError(
-                    f"pair {i + 1} has {len(example.tokens)} tokens; the model's context is {context}"
-                )
+                raise InputError(f"pair {i + 1} has {len(example.tokens)} tokens; the model's context is {context}")
         result = np.zeros(len(encoded))
-        result[list(examples)] = log_likelihoods(
-            self.transformer, self.family, [*examples.values()], draws, seed
-        ).mean(1)
+        result[list(examples)] = log_likelihoods(self.transformer, self.family, [*examples.values()], draws, seed).mean(
+            1
+        )
         return result.tolist()
 
     def encode(self, prompts: Prompts, *, chat: bool = False) -> list[list[int]]:
         """The token ids that each prompt is given to the model as."""
-        listed = [
-            [{"role": "user", "content": p}] if chat and isinstance(p, str) else p for p in _listed(prompts)
-        ]
-        written = {
-            i: p for i, p in enumerate(listed) if isinstance(p, str) or (p and isinstance(p[0], Mapping))
-        }
+        listed = [[{"role": "user", "content": p}] if chat and isinstance(p, str) else p for p in _listed(prompts)]
+        written = {i: p for i, p in enumerate(listed) if isinstance(p, str) or (p and isinstance(p[0], Mapping))}
         encoded = dict(zip(written, self.tokenizer.encode_prompts(list(written.values())), strict=True))
         return [encoded.get(i) or self._checked(p) or [self.tokenizer.start_id] for i, p in enumerate(listed)]
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        return prompt if isinstance(prompt, str) else self.tokenizer.decode(self.encode([prompt])[0])
 
     def convert(self, family: str, block_size: int | None = None) -> None:
         """Become a starting point for another family. The weights stay, and a mask token is added if needed."""
@@ -157,9 +159,7 @@ class LanguageModel:
 
     def _checked(self, ids: Any) -> list[int]:
         size = len(self.tokenizer)
-        if not all(
-            isinstance(i, numbers.Integral) and 0 <= int(i) < size and i != self.family.mask_id for i in ids
-        ):
+        if not all(isinstance(i, numbers.Integral) and 0 <= int(i) < size and i != self.family.mask_id for i in ids):
             raise InputError(f"token ids must be whole numbers from 0 to {size - 1}, and not the mask token")
         return [int(i) for i in ids]
 
@@ -172,9 +172,16 @@ def load(
     checkpoint = read_checkpoint(source, choose_dtype(dtype, place), place)
     settings = dict(checkpoint.family)
     check_choice(f"{source}: family", name := settings.pop("name"), FAMILIES)
-    return LanguageModel(
-        checkpoint.transformer, checkpoint.tokenizer, FAMILIES[name](**settings), checkpoint.stop_ids
-    )
+    return LanguageModel(checkpoint.transformer, checkpoint.tokenizer, FAMILIES[name](**settings), checkpoint.stop_ids)
+
+
+def convert(source: str | Path, *, family: str, out: str | Path, block_size: int | None = None) -> None:
+    """Save a model as a starting point for `family`, in float32."""
+    check_family(family, block_size)
+    check_free(Path(out).expanduser())
+    model = load(source, dtype="float32", device="cpu")
+    model.convert(family, block_size)
+    model.save(out)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

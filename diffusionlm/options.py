@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import fields
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from diffusionlm.errors import InputError
 
@@ -14,23 +15,25 @@ Subject = TypeVar("Subject")
 Result = TypeVar("Result")
 
 
-def check_range(
-    options: object, names: str, low: float, high: float = math.inf, *, above: bool = False
-) -> None:
+def check_range(options: object, names: str, low: float, high: float = math.inf, *, above: bool = False) -> None:
     """Require each named option that is set, or each of its items, to be in [low, high]; (low, high] if `above`."""
     for name in names.split():
         setting = getattr(options, name)
         for value in setting if isinstance(setting, list | tuple) else [] if setting is None else [setting]:
             if not (low <= value <= high and math.isfinite(value)) or (above and value == low):
                 limit = f" and at most {high:g}" if high < math.inf else ""
-                raise InputError(
-                    f"{name} must be {'above' if above else 'at least'} {low:g}{limit}, not {value}"
-                )
+                raise InputError(f"{name} must be {'above' if above else 'at least'} {low:g}{limit}, not {value}")
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
     if value not in (choices := list(choices)):
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def changed(options: Any, names: Collection[str]) -> list[str]:
+    """Those of the named options that do not have their default values."""
+    values = {f: getattr(options, f.name) for f in fields(options) if f.name in names}
+    return [f.name for f, value in values.items() if (tuple(value) if isinstance(value, list) else value) != f.default]
 
 
 def called_with(
@@ -46,9 +49,7 @@ def called_with(
 
 def keywords_of(
     options: Callable[P, Options],
-) -> Callable[
-    [Callable[[Owner, Subject, Options], Result]], Callable[Concatenate[Owner, Subject, P], Result]
-]:
+) -> Callable[[Callable[[Owner, Subject, Options], Result]], Callable[Concatenate[Owner, Subject, P], Result]]:
     """As `called_with`, for a method `(self, prompts, options)`."""
 
     def decorate(

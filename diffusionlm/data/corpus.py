@@ -87,18 +87,13 @@ def train_tokenizer(source: Source, vocab_size: int) -> Tokenizer:
                 yield from _texts(record)
 
     key = [source.identity(), vocab_size]
-    return Tokenizer.load(
-        _cached(source.options, key, lambda to: Tokenizer.train(texts(), vocab_size).save(to))
-    )
+    return Tokenizer.load(_cached(source.options, key, lambda to: Tokenizer.train(texts(), vocab_size).save(to)))
 
 
 def _cached(options: SourceOptions, key: list[Any], build: Callable[[Path], None]) -> Path:
     """The folder for `key`. The first process to arrive builds it while the others wait."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusionlm"
-    folder = (
-        Path(options.cache_dir or home)
-        / hashlib.sha256(repr([_CACHE_VERSION, key]).encode()).hexdigest()[:32]
-    )
+    folder = Path(options.cache_dir or home) / hashlib.sha256(repr([_CACHE_VERSION, key]).encode()).hexdigest()[:32]
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with atomic(folder) as scratch:
@@ -126,9 +121,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     yield batch
 
 
-def _write(
-    folder: Path, source: Source, tokenizer: Tokenizer, dtype: Any, seq_len: int, limit: int | None
-) -> None:
+def _write(folder: Path, source: Source, tokenizer: Tokenizer, dtype: Any, seq_len: int, limit: int | None) -> None:
     log.info("Tokenising %s", source.name)
     summary, digest, kinds = Summary(), hashlib.sha256(), set()
     with (folder / "tokens").open("wb") as tokens_file, (folder / "pairs").open("wb") as pairs_file:
@@ -136,15 +129,11 @@ def _write(
             summary.empty += batch.count(None)
             kinds |= {type(record) for record in batch if record}
             if len(kinds) > 1:
-                raise InputError(
-                    f"{source.name} mixes plain text with prompts and completions; train on one kind"
-                )
+                raise InputError(f"{source.name} mixes plain text with prompts and completions; train on one kind")
             pieces = _encode_texts(tokenizer, [record for record in batch if isinstance(record, Text)])
             index = []
             summary.tokens += sum(map(len, pieces))
-            for prompt, answer in _encode_pairs(
-                tokenizer, [record for record in batch if isinstance(record, Pair)]
-            ):
+            for prompt, answer in _encode_pairs(tokenizer, [record for record in batch if isinstance(record, Pair)]):
                 if len(prompt) >= seq_len:
                     summary.too_long += 1
                     continue
@@ -159,11 +148,7 @@ def _write(
             if limit and (summary.pairs or summary.tokens // seq_len) >= limit:
                 break
     if not summary.tokens:
-        reason = (
-            f"every prompt fills all {seq_len} tokens; raise seq_len"
-            if summary.too_long
-            else "it has no text"
-        )
+        reason = f"every prompt fills all {seq_len} tokens; raise seq_len" if summary.too_long else "it has no text"
         raise InputError(f"{source.name} cannot be used: {reason}")
     summary.digest = digest.hexdigest()
     (folder / "summary.json").write_text(json.dumps(asdict(summary)))
@@ -182,7 +167,5 @@ def _encode_texts(tokenizer: Tokenizer, texts: list[Text]) -> list[list[int]]:
 def _encode_pairs(tokenizer: Tokenizer, pairs: list[Pair]) -> Iterator[tuple[list[int], list[int]]]:
     """Prompt and answer are tokenised apart, so the prompt has the ids that it will have in generation."""
     prompts = tokenizer.encode_prompts([pair.prompt for pair in pairs])
-    answers = tokenizer.encode(
-        [pair.completion.removesuffix(tokenizer.hf.eos_token) for pair in pairs], literal=True
-    )
+    answers = tokenizer.encode([pair.completion.removesuffix(tokenizer.hf.eos_token) for pair in pairs], literal=True)
     return zip(prompts, ([*ids, tokenizer.end_id] for ids in answers), strict=True)

@@ -21,9 +21,7 @@ def shuffled(index: int, size: int, key: object) -> int:
     low = (1 << bits) - 1
     while True:
         for turn in range(4):
-            scramble = int.from_bytes(
-                hashlib.blake2b(repr((key, turn, index & low)).encode(), digest_size=8).digest()
-            )
+            scramble = int.from_bytes(hashlib.blake2b(repr((key, turn, index & low)).encode(), digest_size=8).digest())
             index = (index & low) << bits | (index >> bits) ^ (scramble & low)
         if index < size:
             return index
@@ -90,9 +88,7 @@ class Pairs:
         among = min(len(self), STREAM_CHUNK) if self.streamed else len(self)
         chosen = [shuffled(i, among, "held out") for i in range(held_out)]
         held, rest = self.pairs[chosen], np.delete(self.pairs, chosen, axis=0)
-        return Pairs(self.tokens, held, self.family, self.seq_len), Pairs(
-            self.tokens, rest, self.family, self.seq_len
-        )
+        return Pairs(self.tokens, held, self.family, self.seq_len), Pairs(self.tokens, rest, self.family, self.seq_len)
 
 
 Examples = Windows | Pairs
@@ -104,9 +100,7 @@ def examples_of(corpus: Corpus, family: Family, seq_len: int, streamed: bool = F
     prompts, which = np.unique(corpus.pairs[:, 1], return_inverse=True)
     rooms = np.array([family.answer_room(prompt, seq_len) for prompt in prompts.tolist()])
     if cut := np.count_nonzero(corpus.pairs[:, 2] > rooms[which]):
-        log.warning(
-            "%s: cut %d of %d answers that do not fit seq_len or answer_length", corpus.name, cut, len(which)
-        )
+        log.warning("%s: cut %d of %d answers that do not fit seq_len or answer_length", corpus.name, cut, len(which))
     return Pairs(corpus.tokens, corpus.pairs, family, seq_len, streamed)
 
 

@@ -10,7 +10,7 @@ from diffusionlm.data.rows import Row, column_name
 from diffusionlm.errors import InputError
 from diffusionlm.model.tokenizer import Messages
 
-_PAIRS = [
+PAIRS = [
     ("prompt", "completion"),
     ("prompt", "response"),
     ("question", "answer"),
@@ -42,11 +42,11 @@ Record = Text | Pair | None
 
 def find_columns(names: Collection[str], options: SourceOptions) -> tuple[str, ...] | None:
     """The column of text or messages, or those of prompt and completion."""
-    candidates: list[tuple[str, ...]] = [("messages",), *_PAIRS, ("text",)]
+    candidates: list[tuple[str, ...]] = [("messages",), *PAIRS, ("text",)]
     if options.text_column:
         candidates = [(options.text_column,)]
     elif options.prompt_column or options.completion_column:
-        candidates = [(options.prompt_column or p, options.completion_column or c) for p, c in _PAIRS]
+        candidates = [(options.prompt_column or p, options.completion_column or c) for p, c in PAIRS]
     wanted = (tuple(map(column_name, columns)) for columns in candidates)
     return next((columns for columns in wanted if all(name in names for name in columns)), None)
 
@@ -72,13 +72,14 @@ def records_of(row: Row, options: SourceOptions) -> Iterator[Record]:
         prompt = as_messages(first, place, "user")
         yield from _turns([*prompt, *as_messages(last, place, "assistant")], len(prompt))
     else:
-        parts = [first, *(values.get(name) for name in _CONTEXTS if columns[0] == "instruction")]
         completion = as_text(last, place)
-        yield (
-            Pair("\n\n".join(as_text(p, place) for p in parts if p not in (None, "")), completion)
-            if completion.strip()
-            else None
-        )
+        yield Pair(prompt_text(row, columns[0]), completion) if completion.strip() else None
+
+
+def prompt_text(row: Row, column: str) -> str:
+    place, values = row
+    parts = [values[column], *(values.get(name) for name in _CONTEXTS if column == "instruction")]
+    return "\n\n".join(as_text(part, place) for part in parts if part not in (None, ""))
 
 
 def as_text(value: Any, place: str) -> str:

@@ -84,9 +84,7 @@ def _table_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
             try:
                 values = next(reader, None)
             except csv.Error as error:
-                raise InputError(
-                    f"{place}: a quotation mark is misplaced or never closed ({error})"
-                ) from error
+                raise InputError(f"{place}: a quotation mark is misplaced or never closed ({error})") from error
             if values is None:
                 return
             if any(values[len(names) :]):
@@ -102,8 +100,7 @@ def _find_header(path: Path, head: list[str], is_header: IsHeader) -> tuple[int,
     for number, line in enumerate(head, 1):
         for delimiter in "\t,;|" if file_format(path) == ".tsv" else ",;\t|":
             names = [
-                column_name(name)
-                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                column_name(name) for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             ]
             if is_header(names):
                 if repeated := {name for name in names if name and names.count(name) > 1}:

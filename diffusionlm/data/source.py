@@ -8,7 +8,7 @@ from typing import Any
 
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.records import Record, Text, find_columns, records_of
-from diffusionlm.data.rows import ROW_FORMATS, TEXT_FORMATS, file_format, make_row, read_rows
+from diffusionlm.data.rows import ROW_FORMATS, TEXT_FORMATS, IsHeader, Row, file_format, make_row, read_rows
 from diffusionlm.errors import InputError
 from diffusionlm.files import open_text
 from diffusionlm.model.tokenizer import END_OF_TEXT
@@ -41,16 +41,17 @@ class Source:
         stats = [(path.resolve(), path.stat()) for path in self.files]
         return [*columns, *((str(path), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats)]
 
-    def records(self, end_token: str = END_OF_TEXT) -> Iterator[Record]:
+    def entries(self, is_header: IsHeader) -> Iterator[Row | Path]:
+        """Every row, and the path of each file that is plain text."""
         if not self.files:
             for number, value in enumerate(self._dataset, 1):
-                yield from records_of(make_row(f"{self.name}, row {number}", value), self.options)
+                yield make_row(f"{self.name}, row {number}", value)
         for path in self.files:
-            if file_format(path) in ROW_FORMATS:
-                for row in read_rows(path, lambda names: find_columns(names, self.options) is not None):
-                    yield from records_of(row, self.options)
-            else:
-                yield from _documents(path, end_token)
+            yield from read_rows(path, is_header) if file_format(path) in ROW_FORMATS else [path]
+
+    def records(self, end_token: str = END_OF_TEXT) -> Iterator[Record]:
+        for entry in self.entries(lambda names: find_columns(names, self.options) is not None):
+            yield from (_documents(entry, end_token) if isinstance(entry, Path) else records_of(entry, self.options))
 
     @cached_property
     def _dataset(self) -> Any:
@@ -62,9 +63,7 @@ class Source:
             )
         except Exception as error:  # the hub's failures share no base class
             reason = str(error).splitlines()[0]
-            raise InputError(
-                f"{self.name} is not a file or folder, and the hub did not supply it: {reason}"
-            ) from error
+            raise InputError(f"{self.name} is not a file or folder, and the hub did not supply it: {reason}") from error
 
 
 def _data_files(path: Path) -> list[Path]:
@@ -91,9 +90,7 @@ def _documents(path: Path, end_token: str) -> Iterator[Text]:
         while True:
             piece = file.read(_PIECE)
             if "\0" in piece:
-                raise InputError(
-                    f"{path} is not a text file; data files end in {' '.join(TEXT_FORMATS + ROW_FORMATS)}"
-                )
+                raise InputError(f"{path} is not a text file; data files end in {' '.join(TEXT_FORMATS + ROW_FORMATS)}")
             *finished, pending = separator.split(pending + (piece or END_OF_TEXT))
             for text in finished:
                 if text.strip() or not opens:

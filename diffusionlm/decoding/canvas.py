@@ -25,9 +25,7 @@ class Canvas:
     ) -> None:
         options.check_family(family.name)
         if isinstance(family, Block) and options.block_size not in (None, family.block_size):
-            raise InputError(
-                f"block_size cannot differ from the {family.block_size} that this model was trained with"
-            )
+            raise InputError(f"block_size cannot differ from the {family.block_size} that this model was trained with")
         if any(token >= len(tokenizer) for token in options.stop_token_ids):
             raise InputError(f"stop_token_ids must be below the vocabulary's {len(tokenizer)}")
         self.family, self.tokenizer, self.context, self.options = family, tokenizer, context, options
@@ -35,7 +33,12 @@ class Canvas:
         self.suffix = tokenizer.encode([options.suffix])[0] if options.suffix else []
         self._longest_stop = max((len(stop.encode()) for stop in options.stop_strings), default=0)
 
-    def answer_length(self, index: int, prompt_length: int) -> int:
+    def check(self, prompts: Sequence[list[int]]) -> None:
+        """Refuse prompts that do not fit, before any work is done."""
+        for index, prompt in enumerate(prompts):
+            self._answer_length(index, len(prompt))
+
+    def _answer_length(self, index: int, prompt_length: int) -> int:
         """The most tokens that a prompt gets. Only masked has a limit: the others slide their context along."""
         options, family = self.options, self.family
         room, length = self.context - prompt_length - len(self.suffix), _DEFAULT_LENGTH
@@ -55,7 +58,7 @@ class Canvas:
 
     def new_row(self, index: int, prompt: list[int], key: int) -> Row:
         start = len(prompt)
-        limit = start + self.answer_length(index, start)
+        limit = start + self._answer_length(index, start)
         end = limit if self.suffix else self.family.canvas_end(start, limit, self.context)
         tokens = prompt + [self.family.mask_id or 0] * (end - start) + self.suffix
         stop_from = limit if self.suffix else start + self.options.min_new_tokens
@@ -116,9 +119,7 @@ class Canvas:
         if row.settled <= row.stop_from:
             return 0
         tail = self._text(row, max(row.stop_from, row.settled - self._longest_stop), row.settled)
-        return max(
-            (len(tail) - tail.index(stop) for stop in self.options.stop_strings if stop in tail), default=0
-        )
+        return max((len(tail) - tail.index(stop) for stop in self.options.stop_strings if stop in tail), default=0)
 
     def _finish(self, row: Row, reason: str, unwanted: int = 0) -> None:
         end, text = row.settled, self._text(row, row.start, row.settled)

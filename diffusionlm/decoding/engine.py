@@ -67,9 +67,7 @@ class Engine:
             if seen[i]:
                 row.key = row.stream("fork", seen[i])
             seen[i] += 1
-        return State(
-            forked, state.cache.select([i * self._copies + c for i in rows for c in range(self._copies)])
-        )
+        return State(forked, state.cache.select([i * self._copies + c for i in rows for c in range(self._copies)]))
 
     @torch.inference_mode()
     def step(self, state: State) -> list[Row]:
@@ -77,9 +75,7 @@ class Engine:
         rows = list(state.rows)
         masks = [row.masks() for row in rows]
         logits = self._logits(state, masks)
-        owners = [
-            (row, position) for row, positions in zip(rows, masks, strict=True) for position in positions
-        ]
+        owners = [(row, position) for row, positions in zip(rows, masks, strict=True) for position in positions]
         if self.family.mask_id is not None:
             logits[:, self.family.mask_id] = -torch.inf
         if early := [i for i, (row, position) in enumerate(owners) if position < row.stop_from]:
@@ -95,8 +91,7 @@ class Engine:
 
     def _rows(self, prompts: Sequence[list[int]]) -> Iterator[Row]:
         """A prompt that is given twice gets two different samples."""
-        for index, prompt in enumerate(prompts):
-            self.canvas.answer_length(index, len(prompt))  # refuse a prompt before any work is done
+        self.canvas.check(prompts)
         seen, samples = Counter[int](), self.options.num_samples
         for index in range(len(prompts) * samples):
             prompt = prompts[index // samples]
@@ -113,9 +108,7 @@ class Engine:
         needed = max(map(self._pass_end, state.rows), default=0) + 1
         capacity = cache.capacity
         if needed > capacity:
-            capacity = min(
-                max(needed + _FIRST_CAPACITY, 2 * capacity), max(len(row.tokens) for row in state.rows) + 1
-            )
+            capacity = min(max(needed + _FIRST_CAPACITY, 2 * capacity), max(len(row.tokens) for row in state.rows) + 1)
         if rows > cache.rows or capacity > cache.capacity:
             state.cache = cache.grown(max(rows, cache.rows), capacity)
 
@@ -146,13 +139,9 @@ class Engine:
         ranges = np.empty((*positions.shape, 1, 2), np.int64)
         ranges[..., 0, 1] = family.visible_end(np.maximum(positions, cached), length)
         ranges[..., 0, 0] = np.maximum(0, ranges[..., 0, 1] - self.transformer.config.context)
-        index = [
-            (i * copies + 1) * tail + p - family.shift - ends[i] for i, own in enumerate(masks) for p in own
-        ]
+        index = [(i * copies + 1) * tail + p - family.shift - ends[i] for i, own in enumerate(masks) for p in own]
         if copies == 2:
-            tokens = np.stack([tokens, np.where(positions < start, family.mask_id or 0, tokens)], 1).reshape(
-                -1, width
-            )
+            tokens = np.stack([tokens, np.where(positions < start, family.mask_id or 0, tokens)], 1).reshape(-1, width)
             index += [i + tail for i in index]
         positions = np.where(positions < cached, cache.capacity - 1, positions)
         hidden = self.transformer(
@@ -173,9 +162,7 @@ class Engine:
         if revising or len(owners) > len(rows):  # a row's only mask needs no ranking
             reveal, remask = self.remasking.choose(proposal)
             chosen = reveal[proposal.masked].tolist()
-        log_probs = (
-            proposal.drawn_log_probs.tolist() if revising or self.options.details else [0.0] * len(owners)
-        )
+        log_probs = proposal.drawn_log_probs.tolist() if revising or self.options.details else [0.0] * len(owners)
         proposed = zip(owners, proposal.tokens.tolist(), log_probs, strict=True)
         for (row, position), token, log_prob in itertools.compress(proposed, chosen):
             row.tokens[position], row.revealed[position] = token, (row.passes, log_prob)
@@ -192,9 +179,7 @@ class Engine:
                 if i < len(state.rows):
                     state.rows[i] = last
                     for c in range(self._copies):
-                        state.cache.move(
-                            len(state.rows) * self._copies + c, i * self._copies + c, last.cached
-                        )
+                        state.cache.move(len(state.rows) * self._copies + c, i * self._copies + c, last.cached)
 
 
 def _groups(widths: list[int]) -> Iterator[tuple[int, int]]:

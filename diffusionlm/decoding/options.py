@@ -1,11 +1,11 @@
 """Options of decoding."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from diffusionlm.errors import InputError
-from diffusionlm.options import check_choice, check_range
+from diffusionlm.options import changed, check_choice, check_range
 
 _QUOTAS = ("tokens_per_step", "steps", "threshold", "factor", "entropy_bound", "quota")
 _DIFFUSION_ONLY = (
@@ -90,15 +90,13 @@ class SamplingOptions:
             )
         if isinstance(self.revision, str):
             check_choice("revision", self.revision, ["cap", "rescale", "confidence"])
-        if len(quotas := self._changed(_QUOTAS)) > 1:
+        if len(quotas := changed(self, _QUOTAS)) > 1:
             raise InputError(f"{' and '.join(quotas)} each set how many tokens a pass reveals; choose one")
         for option, needs in (("schedule", "steps"), ("revision_rate", "revision")):
-            if self._changed([option]) and not self._changed([needs]):
+            if changed(self, [option]) and not changed(self, [needs]):
                 raise InputError(f"{option} has no effect without {needs}")
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
-            raise InputError(
-                f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})"
-            )
+            raise InputError(f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})")
         if "" in self.stop_strings:
             raise InputError("stop cannot be an empty string")
 
@@ -110,12 +108,9 @@ class SamplingOptions:
     def draw_temperature(self) -> float:
         if self.temperature is not None:
             return self.temperature
-        return 1.0 if self._changed(["top_k", "top_p", "num_samples"]) else 0.0
+        return 1.0 if changed(self, ["top_k", "top_p", "num_samples"]) else 0.0
 
     def check_family(self, family: str) -> None:
         """Refuse the options that would do nothing."""
-        if refused := self._changed({"ar": _DIFFUSION_ONLY, "block": ("suffix",)}.get(family, ())):
+        if refused := changed(self, {"ar": _DIFFUSION_ONLY, "block": ("suffix",)}.get(family, ())):
             raise InputError(f"{', '.join(refused)} cannot be used with a model of the {family} family")
-
-    def _changed(self, names: Sequence[str]) -> list[str]:
-        return [f.name for f in fields(self) if f.name in names and getattr(self, f.name) != f.default]

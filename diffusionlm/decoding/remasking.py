@@ -101,9 +101,7 @@ def masks_left(schedule: str, size: int, step: int, steps: int) -> int:
 
 
 def _scheduled(schedule: str, proposal: Proposal, place: Tensor) -> Tensor:
-    left = [
-        [masks_left(schedule, len(row.block), row.block_step + 1, row.block_steps)] for row in proposal.rows
-    ]
+    left = [[masks_left(schedule, len(row.block), row.block_step + 1, row.block_steps)] for row in proposal.rows]
     return place < proposal.masked.sum(-1, keepdim=True) - torch.tensor(left, device=place.device)
 
 
@@ -125,11 +123,7 @@ def _in_order(values: Tensor, place: Tensor) -> Tensor:
 def _places(scores: Tensor, eligible: Tensor) -> Tensor:
     """Each position's place by falling score, with all that are not eligible last."""
     return (
-        scores.double()
-        .nan_to_num()
-        .masked_fill(~eligible, -torch.inf)
-        .argsort(descending=True, stable=True)
-        .argsort()
+        scores.double().nan_to_num().masked_fill(~eligible, -torch.inf).argsort(descending=True, stable=True).argsort()
     )
 
 

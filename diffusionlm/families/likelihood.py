@@ -26,9 +26,7 @@ def log_likelihoods(
         rng = np.random.default_rng([seed, example.prompt_length, zlib.crc32(example.tokens.tobytes())])
         return family.likelihood_noise(example, rng, draws)
 
-    totals = [
-        terms.sum() for terms in token_terms(transformer, family, (n for e in examples for n in noise(e)))
-    ]
+    totals = [terms.sum() for terms in token_terms(transformer, family, (n for e in examples for n in noise(e)))]
     return np.reshape(totals, (len(examples), 1 if family.exact else draws))
 
 

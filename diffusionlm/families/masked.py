@@ -18,9 +18,7 @@ class Masked(MaskingFamily):
         return position * 0 + canvas_end
 
     def canvas_end(self, prompt_length: int, end: int, context: int) -> int:
-        return (
-            max(end, prompt_length + self.answer_room(prompt_length, context)) if self.answer_length else end
-        )
+        return max(end, prompt_length + self.answer_room(prompt_length, context)) if self.answer_length else end
 
     def answer_room(self, prompt_length: int, context: int) -> int:
         return min(context - prompt_length, self.answer_length or context)

@@ -50,9 +50,7 @@ class _Stream:
 
 def score(transformer: Transformer, family: Family, batch: Sequence[Noised]) -> Scores:
     device = transformer.device
-    clean, scored = zip(
-        *(_streams(family, noised, transformer.config.context) for noised in batch), strict=True
-    )
+    clean, scored = zip(*(_streams(family, noised, transformer.config.context) for noised in batch), strict=True)
     clean_starts, scored_starts = (np.cumsum([0] + [len(s.tokens) for s in x]) for x in (clean, scored))
     if len({(len(c.tokens), len(s.tokens), s.positions[0]) for c, s in zip(clean, scored, strict=True)}) == 1:
         tokens = np.stack([np.concatenate([c.tokens, s.tokens]) for c, s in zip(clean, scored, strict=True)])

@@ -53,6 +53,10 @@ def saved_steps(run: Path) -> list[Path]:
     return sorted((run / "checkpoints").glob("step-*[0-9]"), key=lambda path: int(path.name.split("-")[-1]))
 
 
+def is_ours(folder: Path) -> bool:
+    return (folder / SETTINGS).exists() or bool(saved_steps(folder))
+
+
 def read_checkpoint(source: str | Path, dtype: torch.dtype, device: torch.device) -> Checkpoint:
     """Read one of our checkpoints, a run's latest, or a Llama model, from a folder or the hub."""
     folder = _locate(source)
@@ -129,7 +133,7 @@ def _load_weights(
     device: torch.device,
 ) -> None:
     index = folder / _SHARD_INDEX
-    stored = {}
+    stored: dict[str, Any] = {}
     for shard in sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [WEIGHTS]:
         try:
             file = safe_open(folder / shard, "pt")
@@ -145,8 +149,6 @@ def _load_weights(
     for name, empty in transformer.state_dict().items():
         parts = [stored[part].get_tensor(part) for part in names[name]]
         if any(p.shape[1:] != empty.shape[1:] for p in parts) or sum(map(len, parts)) != len(empty):
-            raise InputError(
-                f"{', '.join(names[name])}: the shape does not match the config's {tuple(empty.shape)}"
-            )
+            raise InputError(f"{', '.join(names[name])}: the shape does not match the config's {tuple(empty.shape)}")
         weights[name] = torch.cat(parts).to(device, dtype)
     transformer.load_state_dict(weights, assign=True)

@@ -20,9 +20,7 @@ class ModelSize:
     def __post_init__(self) -> None:
         check_range(self, "layers width heads mlp_width key_heads", 1)
         if self.width % (2 * self.heads) or self.heads % (self.key_heads or self.heads):
-            raise InputError(
-                "model: width must be a multiple of 2 x heads, and heads a multiple of key_heads"
-            )
+            raise InputError("model: width must be a multiple of 2 x heads, and heads a multiple of key_heads")
 
 
 PRESETS = {

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from diffusionlm.errors import InputError
 from diffusionlm.model.config import TransformerConfig
+from diffusionlm.model.transformer import Transformer
 
 _LAYER = {
     "attention_norm": ["input_layernorm"],
@@ -58,24 +59,6 @@ def config_from_llama(settings: dict[str, Any]) -> TransformerConfig:
     )
 
 
-def config_to_llama(config: TransformerConfig) -> dict[str, Any]:
-    scaling = config.rope_scaling or {}
-    kind = next(name for name, settings in _ROPE_SETTINGS.items() if set(settings) == set(scaling))
-    return {
-        "num_hidden_layers": config.layers,
-        "hidden_size": config.width,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.key_heads,
-        "head_dim": config.head_size,
-        "intermediate_size": config.mlp_width,
-        "vocab_size": config.vocab_size,
-        "max_position_embeddings": config.context,
-        "rope_parameters": {"rope_type": kind, "rope_theta": config.rope_theta, **scaling},
-        "rms_norm_eps": config.norm_eps,
-        "tie_word_embeddings": config.tied_head,
-    }
-
-
 def llama_names(config: TransformerConfig) -> dict[str, list[str]]:
     """Each of our tensors, and the Llama tensors that are stacked in it."""
     names = {"norm": ["model.norm"], "head.weight": ["model.embed_tokens"]}
@@ -92,12 +75,32 @@ def is_redundant(name: str, config: TransformerConfig) -> bool:
     return name.endswith("rotary_emb.inv_freq") or (config.tied_head and name == "lm_head.weight")
 
 
-def weights_to_llama(weights: dict[str, Tensor], config: TransformerConfig) -> dict[str, Tensor]:
+def to_transformers(transformer: Transformer) -> Any:
+    """The same weights, sharing memory, as transformers' causal Llama."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config, ours = transformer.config, transformer.state_dict()
+    scaling = config.rope_scaling or {}
+    kind = next(name for name, settings in _ROPE_SETTINGS.items() if set(settings) == set(scaling))
+    settings = LlamaConfig(
+        num_hidden_layers=config.layers,
+        hidden_size=config.width,
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.key_heads,
+        head_dim=config.head_size,
+        intermediate_size=config.mlp_width,
+        vocab_size=config.vocab_size,
+        max_position_embeddings=config.context,
+        rope_parameters={"rope_type": kind, "rope_theta": config.rope_theta, **scaling},
+        rms_norm_eps=config.norm_eps,
+        tie_word_embeddings=config.tied_head,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
     heads = [count * config.head_size for count in (config.heads, config.key_heads, config.key_heads)]
-    result: dict[str, Tensor] = {"lm_head.weight": weights["head.weight"]}
-    for ours, parts in llama_names(config).items():
-        pieces = (
-            weights[ours].split(heads) if ours.endswith("qkv.weight") else weights[ours].chunk(len(parts))
-        )
-        result.update(zip(parts, pieces, strict=True))
-    return result
+    weights: dict[str, Tensor] = {}
+    for name, parts in llama_names(config).items():
+        pieces = ours[name].split(heads) if name.endswith("qkv.weight") else ours[name].chunk(len(parts))
+        weights.update(zip(parts, pieces, strict=True))
+    model = LlamaForCausalLM.from_pretrained(None, config=settings, state_dict=weights, dtype=transformer.norm.dtype)
+    return model.to(transformer.device)

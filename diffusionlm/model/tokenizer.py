@@ -33,9 +33,7 @@ class Tokenizer:
             hf.add_special_tokens({"eos_token": END_OF_TEXT})
         self.end_id: int = hf.eos_token_id
         self.start_id: int = next(i for i in (hf.bos_token_id, hf.cls_token_id, self.end_id) if i is not None)
-        opens = (
-            hf("a")["input_ids"][:1] == [self.start_id] != hf("a", add_special_tokens=False)["input_ids"][:1]
-        )
+        opens = hf("a")["input_ids"][:1] == [self.start_id] != hf("a", add_special_tokens=False)["input_ids"][:1]
         self.opening: list[int] = [self.start_id] if opens else []
         """What this tokenizer puts before every text."""
         self._special = {t.content: i for i, t in hf.added_tokens_decoder.items() if t.special}
@@ -86,9 +84,7 @@ class Tokenizer:
         """Changes when the tokens of any text or chat would."""
         backend = getattr(self.hf, "backend_tokenizer", None)
         rules = backend.to_str() if backend else sorted(self.hf.get_vocab().items())
-        return hashlib.sha256(
-            repr((rules, self.opening, self.end_id, self.hf.chat_template)).encode()
-        ).hexdigest()
+        return hashlib.sha256(repr((rules, self.opening, self.end_id, self.hf.chat_template)).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str], *, literal: bool = False) -> list[list[int]]:
         """Tokens with nothing added. Special spellings are tokens unless `literal`; the mask's never is."""
@@ -103,18 +99,25 @@ class Tokenizer:
         """The same ids in training and generation: never empty, and with one start token at most."""
         encoded = self.encode([p if isinstance(p, str) else self._render(p) for p in prompts])
         return [
-            (ids if ids[:1] == self.opening or not isinstance(prompt, str) else self.opening + ids)
-            or [self.start_id]
+            (ids if ids[:1] == self.opening or not isinstance(prompt, str) else self.opening + ids) or [self.start_id]
             for prompt, ids in zip(prompts, encoded, strict=True)
         ]
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to the tokens `after`. Some tokenizers drop a leading space without them."""
         after = list(after[-1:])
-        before, whole = (
-            self.hf.decode(x, clean_up_tokenization_spaces=False) for x in (after, [*after, *ids])
-        )
+        before, whole = (self.hf.decode(x, clean_up_tokenization_spaces=False) for x in (after, [*after, *ids]))
         return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text of each token. A character that spans several tokens belongs to the last of them."""
+        pieces, start = [], 0
+        for end in range(1, len(ids) + 1):
+            piece = self.decode(ids[start:end], after=ids[max(0, start - 1) : start])
+            unfinished = piece.endswith("\ufffd") and end - start < 4 and end < len(ids)
+            pieces.append("" if unfinished else piece)
+            start = start if unfinished else end
+        return pieces
 
     def _encode(self, texts: Sequence[str], literal: bool) -> list[list[int]]:
         if not texts:

@@ -50,9 +50,7 @@ class Layer(nn.Module):
         config, tokens = self.config, cos.shape[1]
         rows = x.shape[0] // tokens
         qkv = self.qkv(rms_norm(x, self.attention_norm, config.norm_eps))
-        q, k, v = rotate_heads(
-            qkv.view(rows, tokens, -1, config.head_size), cos, sin, config.key_heads, slots
-        )
+        q, k, v = rotate_heads(qkv.view(rows, tokens, -1, config.head_size), cos, sin, config.key_heads, slots)
         if outputs is not None and outputs.tail < tokens:
             x = x.view(rows, tokens, -1)[:, -outputs.tail :].flatten(0, 1)
             q, visibility = q[:, -outputs.tail :], visibility.last(outputs.tail)
@@ -69,16 +67,12 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        self.embedding = (
-            None if config.tied_head else nn.Parameter(torch.empty(config.vocab_size, config.width))
-        )
+        self.embedding = None if config.tied_head else nn.Parameter(torch.empty(config.vocab_size, config.width))
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.Parameter(torch.ones(config.width))
         self.head = Linear(config.width, config.vocab_size)
         self.gradient_checkpointing = False
-        self._frequencies = _rope_frequencies(
-            config
-        )  # not a buffer: it must stay float32 when weights are cast
+        self._frequencies = _rope_frequencies(config)  # not a buffer: it must stay float32 when weights are cast
 
     @property
     def device(self) -> torch.device:
@@ -92,9 +86,7 @@ class Transformer(nn.Module):
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 residual = name.endswith(("out.weight", "down.weight"))
-                weight.normal_(
-                    0, std / math.sqrt(2 * self.config.layers) if residual else std, generator=generator
-                )
+                weight.normal_(0, std / math.sqrt(2 * self.config.layers) if residual else std, generator=generator)
         return self
 
     @torch.no_grad()
@@ -122,9 +114,7 @@ class Transformer(nn.Module):
         `positions` is [rows or 1, tokens]. Key ranges count the tokens of this pass or, with a cache, its slots.
         """
         self._frequencies = self._frequencies.to(positions.device)
-        angles = (
-            positions[..., None].to(torch.promote_types(embeddings.dtype, torch.float32)) * self._frequencies
-        )
+        angles = positions[..., None].to(torch.promote_types(embeddings.dtype, torch.float32)) * self._frequencies
         cos, sin = angles.cos(), angles.sin()
         x = embeddings.flatten(0, 1)
         for depth, layer in enumerate(self.layers):

@@ -64,11 +64,7 @@ class Likelihood(Objective):
         family, metrics = self.family, {}
         rng = np.random.default_rng([self.data.seed, step])
         examples = self.data.batch(step)
-        if (
-            isinstance(family, Masked)
-            and isinstance(self.data.train, Windows)
-            and rng.random() < _SHORTENED_BATCHES
-        ):
+        if isinstance(family, Masked) and isinstance(self.data.train, Windows) and rng.random() < _SHORTENED_BATCHES:
             length = rng.integers(2, len(examples[0].tokens) + 1)
             examples = [Example(example.tokens[:length], 1) for example in examples]
         tokens = sum(len(example.tokens) for example in examples)
@@ -90,9 +86,7 @@ class Likelihood(Objective):
         if not examples:
             return None
         totals = self.spread(
-            lambda share: (
-                log_likelihoods(self.transformer, self.family, share, _VALIDATION_DRAWS, 0).mean(1).tolist()
-            ),
+            lambda share: log_likelihoods(self.transformer, self.family, share, _VALIDATION_DRAWS, 0).mean(1).tolist(),
             examples,
         )
         return -sum(totals) / sum(example.answer_length for example in examples)
@@ -116,10 +110,6 @@ class Likelihood(Objective):
                     examples.append(example)
                     sizes += family.blocks(example).tolist()
             ahead += 1
-        items, times = family.timed_noise(
-            examples, np.random.default_rng([self.data.seed, step, 1]), self.schedule
-        )
-        terms = np.concatenate(
-            self.spread(lambda share: list(token_terms(self.transformer, family, share)), items)
-        )
+        items, times = family.timed_noise(examples, np.random.default_rng([self.data.seed, step, 1]), self.schedule)
+        terms = np.concatenate(self.spread(lambda share: list(token_terms(self.transformer, family, share)), items))
         return least_variance_range(times, np.add.reduceat(terms, np.cumsum(sizes) - sizes) / sizes)

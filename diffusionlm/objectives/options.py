@@ -15,7 +15,7 @@ class LikelihoodOptions:
     noise_schedule: str | Callable[[Any], Any] = "linear"
     """linear or cosine. From Python, also a function a(t): the chance that a token is visible at time t."""
     noise_range: tuple[float, float] | None = None
-    """Train on these times only, as in [0.3,0.8]. By default block chooses its range, and masked uses [0,1]."""
+    """Train on these times only, as in 0.3 0.8. By default block chooses its range, and masked uses them all."""
     noise_search_every: int = 200
     """Updates between two choices of the range with the least loss variance."""
 
@@ -27,4 +27,6 @@ class LikelihoodOptions:
         if self.noise_range is not None:
             low, high = self.noise_range
             if not (0 <= low <= high <= 1 and high > 0):
-                raise InputError(f"noise_range must be [low,high] within [0,1], not {list(self.noise_range)}")
+                raise InputError(
+                    f"noise_range must be a low and a high time between 0 and 1, not {list(self.noise_range)}"
+                )

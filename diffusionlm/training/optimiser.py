@@ -54,9 +54,7 @@ class Optimiser:
 
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint's weights, which are the averaged ones, leave out."""
-        state = {
-            f"{key}/{name}": x for name, p in self.parameters.items() for key, x in self.adam.state[p].items()
-        }
+        state = {f"{key}/{name}": x for name, p in self.parameters.items() for key, x in self.adam.state[p].items()}
         return state | {f"live/{name}": self.parameters[name].detach() for name in self.average}
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Options of a training run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,7 +56,7 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
     dtype: str | None = None
-    """float32 or bfloat16, for the matrix products; weights stay float32. By default bfloat16 if the hardware has it."""
+    """float32 or bfloat16, for the matrix products; weights stay float32. By default bfloat16 if it is native."""
     seed: int = 0
     """Seeds the initial weights, the data order and the noise."""
     validation_data: str | Path | None = None
@@ -70,8 +71,8 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
     """Updates between two checkpoints. The last update is always saved."""
     keep_checkpoints: int = 2
     """How many of the latest checkpoints stay, beside the best weights."""
-    log_with: str | None = None
-    """accelerate's trackers to report to, such as tensorboard or tensorboard,wandb."""
+    log_with: str | Sequence[str] = ()
+    """accelerate's trackers to report to, such as tensorboard or wandb."""
     resume: bool = False
     """Start the run, continue it if it stopped, or extend it to more steps."""
 
@@ -91,6 +92,4 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
         if self.dtype is not None:
             check_choice("dtype", self.dtype, ["float32", "bfloat16"])
         if self.tokenizer is not None and self.vocab_size is not None:
-            raise InputError(
-                "vocab_size sizes the BPE that is trained when no tokenizer is given; drop one of them"
-            )
+            raise InputError("vocab_size sizes the BPE that is trained when no tokenizer is given; drop one of them")

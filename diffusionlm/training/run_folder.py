@@ -50,25 +50,19 @@ class RunFolder:
         if self.previous is None and is_occupied(self.path, ignoring=(".lock", ".run.json.partial")):
             raise InputError(f"{self.path} exists and is not a run; choose another out")
         if self.previous is not None and not options.resume:
-            raise InputError(
-                f"{self.path} already holds a run; pass --resume to continue it, or choose another out"
-            )
-        self.latest = (saved_steps(self.path) or [None])[-1]
+            raise InputError(f"{self.path} already holds a run; pass --resume to continue it, or choose another out")
+        self.latest = next(reversed(saved_steps(self.path)), None)
         self.progress = Progress(**read_json(self.latest / "progress.json")) if self.latest else Progress()
         if self.latest and self.previous:
             # An option that is newer than the run had its default value then.
             before = {f.name: _as_json(f.default) for f in fields(options)} | self.previous["options"]
             changed = [
-                f"{k} was {before[k]}, now {v}"
-                for k, v in self.record.items()
-                if k not in _FREE and before[k] != v
+                f"{k} was {before[k]}, now {v}" for k, v in self.record.items() if k not in _FREE and before[k] != v
             ]
             if changed:
                 raise InputError(f"cannot resume {self.path} with other options: {'; '.join(changed)}")
         if self.progress.step > options.steps:
-            raise InputError(
-                f"{self.path} is already at step {self.progress.step}, beyond steps={options.steps}"
-            )
+            raise InputError(f"{self.path} is already at step {self.progress.step}, beyond steps={options.steps}")
 
     def check_data(self, digest: str) -> None:
         if self.latest and self.previous and self.previous["data_digest"] != digest:
@@ -118,9 +112,7 @@ class RunFolder:
         try:
             return load_file(self.latest / "optimiser.safetensors") if self.latest else None
         except (OSError, SafetensorError) as error:
-            raise InputError(
-                f"{self.latest}: optimiser.safetensors is missing or damaged: {error}"
-            ) from error
+            raise InputError(f"{self.latest}: optimiser.safetensors is missing or damaged: {error}") from error
 
 
 def _as_json(value: Any) -> Any:

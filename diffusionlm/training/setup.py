@@ -6,8 +6,6 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from diffusionlm.data.corpus import Corpus, tokenise, train_tokenizer
 from diffusionlm.data.examples import STREAM_CHUNK, TrainingData, examples_of
 from diffusionlm.data.source import Source
@@ -39,17 +37,11 @@ def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel,
     held_out = Source(options.validation_data, options, "validation") if options.validation_data else None
     model = load(resumed, dtype="float32", device="cpu") if resumed else _starting_model(options, source)
     config = model.transformer.config
-    block_size = model.family.block_size if isinstance(model.family, Block) else 1
-    seq_len = options.seq_len or max(1, min(config.context, 1024) // block_size) * block_size
-    if preset_size(options):
-        seq_len = config.context
-    _check_seq_len(seq_len, block_size)
+    seq_len = config.context if preset_size(options) else options.seq_len or model.default_seq_len
+    _check_seq_len(seq_len, model.family.block_size if isinstance(model.family, Block) else 1)
     model.transformer.config = replace(config, context=max(config.context, seq_len))
 
-    needed = (
-        STREAM_CHUNK * math.ceil(options.steps * options.batch_size / STREAM_CHUNK + 1)
-        + options.validation_size
-    )
+    needed = STREAM_CHUNK * math.ceil(options.steps * options.batch_size / STREAM_CHUNK + 1) + options.validation_size
     corpus = tokenise(source, model.tokenizer, seq_len, needed if options.streaming else None)
     if isinstance(model.family, Masked) and not resumed:
         model.family = replace(model.family, answer_length=_answer_length(options, corpus, seq_len))
@@ -57,9 +49,7 @@ def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel,
     if held_out:
         held_corpus = tokenise(held_out, model.tokenizer, seq_len, options.validation_size)
         if (held_corpus.pairs is None) != (corpus.pairs is None):
-            raise InputError(
-                "data and validation_data must both be text, or both be prompts with completions"
-            )
+            raise InputError("data and validation_data must both be text, or both be prompts with completions")
         held = examples_of(held_corpus, model.family, seq_len)
     else:
         among = min(len(train), STREAM_CHUNK) if options.streaming else len(train)
@@ -81,9 +71,7 @@ def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel,
 
 
 def _starting_model(options: TrainOptions, source: Source) -> LanguageModel:
-    size = preset_size(options)
-    if isinstance(options.model, ModelSize) or size:
-        assert size is not None
+    if size := preset_size(options):
         family = options.family or "block"
         _check_family_options(options, family)
         block_size = (options.block_size or DEFAULT_BLOCK_SIZE) if family == "block" else 1
@@ -93,20 +81,15 @@ def _starting_model(options: TrainOptions, source: Source) -> LanguageModel:
             tokenizer = Tokenizer.load(options.tokenizer)
         else:
             tokenizer = train_tokenizer(source, options.vocab_size or 4096)
-        transformer = Transformer(TransformerConfig.of(size, len(tokenizer), seq_len)).initialise(
-            options.seed
-        )
+        transformer = Transformer(TransformerConfig.of(size, len(tokenizer), seq_len)).initialise(options.seed)
         model = LanguageModel(transformer, tokenizer, Autoregressive(), [tokenizer.end_id])
     else:
-        if "/" not in str(options.model) and not Path(options.model).exists():
-            raise InputError(
-                f"model {options.model!r} is not a preset ({', '.join(PRESETS)}), a folder or a hub id"
-            )
+        name = str(options.model)
+        if "/" not in name and not Path(name).exists():
+            raise InputError(f"model {name!r} is not a preset ({', '.join(PRESETS)}), a folder or a hub id")
         if options.tokenizer or options.vocab_size:
-            raise InputError(
-                "tokenizer and vocab_size apply to a preset; a checkpoint keeps its own tokenizer"
-            )
-        model = load(options.model, dtype=torch.float32, device="cpu")
+            raise InputError("tokenizer and vocab_size apply to a preset; a checkpoint keeps its own tokenizer")
+        model = load(name, dtype="float32", device="cpu")
         family = options.family or model.family.name
         _check_family_options(options, family)
     model.convert(family, options.block_size)
@@ -129,9 +112,7 @@ def _check_seq_len(seq_len: int, block_size: int) -> None:
 def _answer_length(options: TrainOptions, corpus: Corpus, seq_len: int) -> int | None:
     if corpus.pairs is None:
         if options.answer_length:
-            raise InputError(
-                f"answer_length applies to prompts with completions, and {corpus.name} is plain text"
-            )
+            raise InputError(f"answer_length applies to prompts with completions, and {corpus.name} is plain text")
         return None
     longest = int(corpus.pairs[: STREAM_CHUNK if options.streaming else None, 2].max())
     return options.answer_length or min(longest, seq_len - 1)

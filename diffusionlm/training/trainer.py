@@ -67,9 +67,7 @@ class Trainer:
             if accelerator.is_main_process:
                 stack.enter_context(self.folder.claim(self.digest))
                 self._announce()
-            accelerator.init_trackers(
-                self.folder.path.name, {k: str(v) for k, v in self.folder.record.items()}
-            )
+            accelerator.init_trackers(self.folder.path.name, {k: str(v) for k, v in self.folder.record.items()})
             stack.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
             bar = stack.enter_context(_progress_bar(accelerator.is_main_process))
             task = bar.add_task("", total=options.steps, completed=progress.step)
@@ -100,9 +98,7 @@ class Trainer:
                 f"the loss or its gradient is not finite at step {step}; try a lower lr. Checkpoints are intact"
             )
         if 0 < self.options.max_grad_norm < grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(
-                self.objective.parameters(), self.options.max_grad_norm, norm
-            )
+            torch.nn.utils.clip_grads_with_norm_(self.objective.parameters(), self.options.max_grad_norm, norm)
         self.optimiser.step(step)
         rate = batch.tokens / (time.perf_counter() - start)
         metrics = {"step": step, "loss": loss, "lr": self.optimiser.lr(step), "tokens_per_second": rate}
@@ -150,7 +146,7 @@ class Trainer:
 
 
 def _accelerator(options: TrainOptions) -> Accelerator:
-    trackers = options.log_with.split(",") if options.log_with else []
+    trackers = [options.log_with] if isinstance(options.log_with, str) else list(options.log_with)
     if missing := set(trackers) - {str(tracker) for tracker in get_available_trackers()}:
         raise InputError(f"log_with: {', '.join(sorted(missing))} is not a tracker, or is not installed")
     # Without cpu=True, CPU processes that were launched together each believe that they are alone.
@@ -161,9 +157,7 @@ def _accelerator(options: TrainOptions) -> Accelerator:
         project_dir=str(options.out),
     )
     if accelerator.distributed_type.value not in ("NO", "MULTI_CPU", "MULTI_GPU"):
-        raise InputError(
-            f"{accelerator.distributed_type.value} is not supported; launch with plain data parallelism"
-        )
+        raise InputError(f"{accelerator.distributed_type.value} is not supported; launch with plain data parallelism")
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") not in ("no", "bf16"):
         raise InputError("only bfloat16 mixed precision is supported; drop --mixed_precision and use --dtype")
     if options.batch_size < accelerator.num_processes * options.accumulation:

@@ -45,9 +45,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile]) -> Tensor:
     scale, parts = q.shape[-1] ** -0.5, []
     for tile in tiles:
         queries = q[:, :, tile.queries]
-        parts.append(
-            (_probabilities(queries * scale, tile.gather(k), tile) @ tile.gather(v)).view(queries.shape)
-        )
+        parts.append((_probabilities(queries * scale, tile.gather(k), tile) @ tile.gather(v)).view(queries.shape))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
 
 

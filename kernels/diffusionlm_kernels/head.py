@@ -28,9 +28,7 @@ def log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | Non
     return _LogProbs.apply(hidden, weight, targets, banned)
 
 
-def weighted_log_prob(
-    hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, factors: Tensor
-) -> Tensor:
+def weighted_log_prob(hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, factors: Tensor) -> Tensor:
     """`(factors * log_probs(...)).sum()`. Knowing the factors early saves one matrix product of four."""
     return _WeightedLogProb.apply(hidden, weight, targets, banned, factors)
 
@@ -85,9 +83,7 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, targets = ctx.saved_tensors
-        _, d_hidden, d_weight = _with_gradients(
-            hidden, weight, targets, ctx.banned, d_out, ctx.needs_input_grad[1]
-        )
+        _, d_hidden, d_weight = _with_gradients(hidden, weight, targets, ctx.banned, d_out, ctx.needs_input_grad[1])
         return d_hidden, d_weight, None, None
 
 

@@ -43,9 +43,7 @@ def swiglu(x: Tensor) -> Tensor:
     return (_SwiGLU.apply if torch.is_grad_enabled() else _SwiGLU.forward)(x.contiguous())
 
 
-def rotate_heads_reference(
-    qkv: Tensor, cos: Tensor, sin: Tensor, key_heads: int, into: Slots | None
-) -> Heads:
+def rotate_heads_reference(qkv: Tensor, cos: Tensor, sin: Tensor, key_heads: int, into: Slots | None) -> Heads:
     first, second = qkv[:, :, :-key_heads].chunk(2, dim=-1)
     cos, sin = cos[:, :, None], sin[:, :, None]
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(qkv.dtype)

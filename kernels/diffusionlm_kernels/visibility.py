@@ -60,7 +60,7 @@ class Visibility:
             elif low < high:
                 spans.append(slice(low, high))
         keys = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-        seen = ((keys >= starts[..., None]) & (keys < ends[..., None])).any(axis=2)
+        seen = np.logical_or.reduce((keys >= starts[..., None]) & (keys < ends[..., None]), axis=2)
         hidden = np.flatnonzero(~seen.all(axis=(0, 1)))
         if not len(hidden):
             return Tile(queries, spans, slice(0), None)

@@ -71,9 +71,7 @@ def _swiglu_row_backward(incoming: Array, gates: Array, ups: Array, d_gates: Arr
 
 
 @kernel
-def rotate_heads(
-    qkv: Array, cos: Array, sin: Array, slots: Array, q: Array, k: Array, v: Array, back: bool
-) -> None:
+def rotate_heads(qkv: Array, cos: Array, sin: Array, slots: Array, q: Array, k: Array, v: Array, back: bool) -> None:
     """Split `qkv` [rows, tokens, all heads, size] into q, k and v; with `back`, join their gradients into it."""
     rows, tokens, all_heads, size = qkv.shape
     heads, key_heads, half = q.shape[2], k.shape[1], size // 2

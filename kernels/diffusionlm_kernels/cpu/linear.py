@@ -40,9 +40,7 @@ class PackedWeight:
     def multiply(self, x: Tensor) -> Tensor:
         """[rows, inputs] to float32 [rows, outputs]. A row's result does not depend on the other rows."""
         if x.shape[1] != self.panels.shape[1]:
-            raise ValueError(
-                f"rows of width {x.shape[1]} do not fit a weight of width {self.panels.shape[1]}"
-            )
+            raise ValueError(f"rows of width {x.shape[1]} do not fit a weight of width {self.panels.shape[1]}")
         out = torch.empty(x.shape[0], self.panels.shape[0] * PANEL)
         _multiply(x.float().contiguous(), self.panels, out)
         return out if out.shape[1] == self.outputs else out[:, : self.outputs]
@@ -60,9 +58,7 @@ def _multiply(x: Array, panels: Array, out: Array) -> None:
                 row = start + tile * ROWS
                 # Each tile fetches its share of the next panel, so memory and arithmetic overlap.
                 ahead = panel_bytes + tile * panel_bytes // tiles
-                _tile(
-                    x[row:end], panels[panel], out[row:end], panel * PANEL, ahead, panels.strides[1] // tiles
-                )
+                _tile(x[row:end], panels[panel], out[row:end], panel * PANEL, ahead, panels.strides[1] // tiles)
 
 
 @intrinsic
@@ -108,9 +104,7 @@ def _tile(typing: Any, x: Any, panel: Any, out: Any, column: Any, ahead: Any, pa
                 weights = columns(loop.index)
                 for row in range(rows):
                     value = b.load(b.gep(x.data, [b.add(b.mul(inputs, i64(row)), loop.index)]))
-                    spread = b.shuffle_vector(
-                        b.insert_element(floats(None), value, i32(0)), floats(None), words(None)
-                    )
+                    spread = b.shuffle_vector(b.insert_element(floats(None), value, i32(0)), floats(None), words(None))
                     for total, weight in zip(sums[row], weights, strict=True):
                         b.store(b.call(fma, [spread, weight, b.load(total)]), total)
             for row in range(rows):

@@ -1,0 +1,91 @@
+"""What each command calls, and how its results are printed. Each imports only what it needs."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from diffusionlm.cli import display
+from diffusionlm.cli.options import ConvertOptions, DemoOptions, SampleOptions
+from diffusionlm.data.options import SourceOptions
+from diffusionlm.data.prompts import read_questions
+from diffusionlm.data.source import Source
+from diffusionlm.evaluation.options import BenchOptions, EvalOptions
+from diffusionlm.files import printable
+from diffusionlm.language_model import Prompt, convert, load
+from diffusionlm.training.options import TrainOptions
+
+_MOST_PLOTTED = 16
+
+
+def _demo(options: DemoOptions, as_json: bool) -> None:
+    from diffusionlm.demo import run_demo
+
+    results = run_demo(options.out, display.show_demo_problem)
+    _print(results, as_json, display.show_benchmark)
+
+
+def _train(options: TrainOptions, as_json: bool) -> None:
+    from diffusionlm.training.trainer import train
+
+    train(**vars(options))
+
+
+def _sample(options: SampleOptions, as_json: bool) -> None:
+    prompts: list[Prompt] = [options.prompt or ""]
+    if options.prompts:
+        prompts = [question.prompt for question in read_questions(Source(options.prompts, SourceOptions()))]
+    if options.plot:
+        from diffusionlm.evaluation.plots import check_image_path, plot_reveal_steps
+
+        check_image_path(options.plot)
+    model = load(options.model, dtype=options.dtype, device=options.device)
+    sampling = replace(options, details=options.details or bool(options.plot))
+    completions = display.animate(model, prompts, sampling) if options.show else model.completions(prompts, sampling)
+    plotted = []
+    for index, completion in enumerate(completions):
+        if as_json:
+            hidden = () if options.details else ("reveal_steps", "log_probs")
+            print(json.dumps({k: v for k, v in vars(completion).items() if k not in hidden}), flush=True)
+        else:
+            text = printable(completion.text) if sys.stdout.isatty() else completion.text
+            print(f"---\n{text}" if index else text, flush=True)
+        if options.plot and index < _MOST_PLOTTED:
+            prompt = model.prompt_text(prompts[index // options.num_samples])
+            plotted.append((prompt, model.tokenizer.pieces(completion.token_ids), completion.reveal_steps or []))
+    if options.plot:
+        plot_reveal_steps(plotted, options.plot)
+
+
+def _eval(options: EvalOptions, as_json: bool) -> None:
+    from diffusionlm.evaluation.evaluate import evaluate
+
+    _print([asdict(metric) for metric in evaluate(**vars(options))], as_json, display.show_metrics)
+
+
+def _bench(options: BenchOptions, as_json: bool) -> None:
+    from diffusionlm.evaluation.throughput import bench
+
+    _print(bench(**vars(options)), as_json, display.show_benchmark)
+
+
+def _convert(options: ConvertOptions, as_json: bool) -> None:
+    convert(options.source, family=options.family, block_size=options.block_size, out=options.out)
+
+
+def _print(results: list[dict[str, Any]], as_json: bool, show: Callable[[list[dict[str, Any]]], None]) -> None:
+    if as_json:
+        print("\n".join(map(json.dumps, results)))
+    else:
+        show(results)
+
+
+COMMANDS: dict[str, Callable[[Any, bool], None]] = {
+    "demo": _demo,
+    "train": _train,
+    "sample": _sample,
+    "eval": _eval,
+    "bench": _bench,
+    "convert": _convert,
+}

@@ -1,0 +1,104 @@
+"""Tables, and the denoising animation. Text from models and users is never read as markup or escape codes."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.decoding.row import Completion
+from diffusionlm.files import printable
+from diffusionlm.language_model import LanguageModel, Prompt, Update
+
+_FRAME_SECONDS = 0.04
+_ROWS_SHOWN = 4
+_BENCHMARK_COLUMNS = {
+    "batch_size": ("batch", "{}"),
+    "tokens_per_second": ("tokens/s", "{:,.0f}"),
+    "first_token_seconds": ("first token", "{:.3f} s"),
+    "tokens_per_pass": ("tokens/pass", "{:.1f}"),
+    "peak_megabytes": ("peak MB", "{:,.0f}"),
+    "accuracy": ("accuracy", "{:.1%}"),
+    "generative_perplexity": ("gen. ppl", "{:.1f}"),
+    "entropy": ("entropy", "{:.2f}"),
+    "repetition": ("repetition", "{:.1%}"),
+}
+
+
+def show_metrics(metrics: list[dict[str, Any]]) -> None:
+    table = Table("task", "metric", "value", "standard error", "count", box=box.SIMPLE_HEAD)
+    for m in metrics:
+        stderr = "-" if m["stderr"] is None else f"{m['stderr']:.2g}"
+        table.add_row(m["task"], m["metric"], f"{m['value']:.5g}", stderr, f"{m['count']:,}")
+    Console().print(table)
+
+
+def show_benchmark(results: list[dict[str, Any]]) -> None:
+    from diffusionlm.evaluation.plots import contender_label, settings_line
+
+    console = Console()
+    results = [r | {"peak_megabytes": r["peak_memory_bytes"] / 1e6} for r in results]
+    columns = {key: column for key, column in _BENCHMARK_COLUMNS.items() if key in results[0]}
+    for (prompt, new), rows in itertools.groupby(results, lambda r: (r["prompt_tokens"], r["new_tokens"])):
+        table = Table(
+            "model",
+            title=f"{prompt} prompt tokens, up to {new} new",
+            box=box.SIMPLE_HEAD,
+            collapse_padding=True,
+        )
+        for heading, _ in columns.values():
+            table.add_column(heading.replace(" ", "\n").replace("/", "/\n"), justify="right", no_wrap=True)
+        for r in rows:
+            cells = [style.format(r[key]) if key in r else "-" for key, (_, style) in columns.items()]
+            table.add_row(Text(contender_label(r), overflow="fold"), *cells)
+        console.print(table)
+    console.print(Text(settings_line(results[0])))
+
+
+def animate(model: LanguageModel, prompts: Sequence[Prompt], options: SamplingOptions) -> Iterator[Completion]:
+    """Decode while drawing the first unfinished rows on standard error, slowed to a speed that can be watched."""
+    console = Console(stderr=True)
+    active: dict[int, Update] = {}
+    finished: dict[int, Completion] = {}
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        for update in model.updates(prompts, options):
+            active[update.index] = update
+            shown = sorted(active)[:_ROWS_SHOWN]
+            if update.index == shown[0]:
+                frames = [_frame(model, prompts[i // options.num_samples], active[i]) for i in shown]
+                live.update(Group(*frames), refresh=True)
+                if console.is_terminal:
+                    time.sleep(_FRAME_SECONDS)
+                else:
+                    console.print(frames[0])
+            if update.completion:
+                finished[update.index] = update.completion
+                del active[update.index]
+    return (finished[index] for index in sorted(finished))
+
+
+def show_demo_problem(model: LanguageModel, prompt: str, options: SamplingOptions) -> None:
+    """A line for each pass, so that it can still be read afterwards."""
+    console = Console(stderr=True)
+    console.print(Text(f"\nDenoising an unseen problem, a line for each pass:\n{prompt}"), soft_wrap=True)
+    for update in model.updates(prompt, options):
+        console.print(_frame(model, "", update), soft_wrap=True)
+    console.print()
+
+
+def _frame(model: LanguageModel, prompt: Prompt, update: Update) -> Text:
+    frame = Text()
+    frame.append(printable(model.prompt_text(prompt)), "dim")
+    if update.completion:
+        return frame.append(printable(update.text))
+    for masked, group in itertools.groupby(update.canvas, lambda token: token is None):
+        tokens = [token or 0 for token in group]
+        text = "\N{LIGHT SHADE}" * len(tokens) if masked else model.tokenizer.decode(tokens)
+        frame.append(printable(text), "blue" if masked else "")
+    return frame

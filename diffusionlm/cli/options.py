@@ -1,0 +1,51 @@
+"""Options that only commands have."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.errors import InputError
+from diffusionlm.model.options import LoadOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions(SamplingOptions, LoadOptions):
+    """Complete prompts."""
+
+    model: str | Path
+    """A run folder, a checkpoint folder or a hub id."""
+    prompt: str | None = None
+    """The text to continue."""
+    prompts: str | Path | None = None
+    """A text file with a prompt on each line, or rows with a prompt or messages."""
+    show: bool = False
+    """Animate the denoising in the terminal."""
+    plot: str | Path | None = None
+    """An image file for the first 16 completions, coloured by the pass that revealed each token."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.prompt is None) == (self.prompts is None):
+            raise InputError("give either --prompt TEXT or --prompts FILE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions:
+    """Turn a model into a starting point for another family. It needs training before its samples make sense."""
+
+    source: str | Path
+    """A Llama model's hub id or folder, or a checkpoint."""
+    family: str
+    """ar, masked or block."""
+    out: str | Path
+    """The new checkpoint folder."""
+    block_size: int | None = None
+    """Tokens in a block of the block family. By default 16."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoOptions:
+    """Train a block-diffusion model and its autoregressive twin, and race them. It needs no network."""
+
+    out: str | Path | None = None
+    """Keep the problems and both runs in this folder."""

@@ -1,0 +1,56 @@
+"""Prompts to complete: the lines of a text file, or rows with a prompt or messages."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from diffusionlm.data.records import PAIRS, as_messages, as_text, find_columns, prompt_text
+from diffusionlm.data.rows import Row, column_name
+from diffusionlm.data.source import Source
+from diffusionlm.errors import InputError
+from diffusionlm.files import open_text
+from diffusionlm.model.tokenizer import Messages
+
+
+class Question(NamedTuple):
+    prompt: str | list[int] | Messages
+    answer: str | None = None
+    """The row's own completion, if it has one."""
+
+
+def read_questions(source: Source) -> Iterator[Question]:
+    """Blank lines are not prompts. A conversation's last turn, if it is the assistant's, is its answer."""
+    named = source.options.prompt_column
+    candidates = [column_name(named)] if named else ["messages", *dict(PAIRS), "text"]
+
+    def column(names: Collection[str]) -> str | None:
+        return next((name for name in candidates if name in names), None)
+
+    found = False
+    for entry in source.entries(lambda names: column(names) is not None):
+        if isinstance(entry, Path):
+            with open_text(entry) as file:
+                questions = [Question(line.removesuffix("\n")) for line in file if line.strip()]
+        elif name := column([name for name, value in entry[1].items() if value is not None]):
+            questions = [_question(entry, name, source)]
+        else:
+            raise InputError(f"{entry[0]}: no {' or '.join(candidates[:2])} among {', '.join(entry[1])}")
+        found = found or bool(questions)
+        yield from questions
+    if not found:
+        raise InputError(f"{source.name} holds no prompts")
+
+
+def _question(row: Row, column: str, source: Source) -> Question:
+    place, values = row
+    value, pair = values[column], find_columns(values, source.options) or ()
+    reference = values[pair[1]] if len(pair) == 2 else None
+    answer = None if reference is None or isinstance(reference, list) else as_text(reference, place)
+    if column != "messages" and not isinstance(value, list):
+        return Question(prompt_text(row, column), answer)
+    if isinstance(value, list) and all(isinstance(item, int) for item in value):
+        return Question(value, answer)
+    messages = as_messages(value, place)
+    if len(messages) > 1 and messages[-1]["role"].lower() == "assistant":
+        return Question(messages[:-1], messages[-1]["content"])
+    return Question(messages, answer)

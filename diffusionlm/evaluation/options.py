@@ -1,0 +1,107 @@
+"""Options of evaluation and of the benchmark."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from diffusionlm.data.options import SourceOptions
+from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.errors import InputError
+from diffusionlm.model.options import LoadOptions
+from diffusionlm.options import changed, check_choice, check_range
+
+DEFAULT_JUDGE = "openai-community/gpt2"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(SamplingOptions, SourceOptions, LoadOptions):
+    """Measure perplexity on data, or the quality of samples."""
+
+    model: str | Path
+    """A run folder, a checkpoint folder or a hub id."""
+    task: str
+    """perplexity or generation."""
+    data: str | Path | None = None
+    """For perplexity, the text or rows to score. For generation, prompts; by default they are empty."""
+    limit: int | None = None
+    """The most windows, rows or prompts. By default all, or 64 empty prompts."""
+    seq_len: int | None = None
+    """Tokens in a window of perplexity. By default the model's context, up to 1,024."""
+    draws: int = 8
+    """Draws of noise for each window, for a diffusion model's bound."""
+    judge: str | Path = DEFAULT_JUDGE
+    """The causal model that scores samples: any that transformers opens, or an ar checkpoint."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("task", self.task, ["perplexity", "generation"])
+        check_range(self, "limit draws", 1)
+        check_range(self, "seq_len", 2)
+        sampling = {f.name for f in fields(SamplingOptions)} - {"seed", "batch_size"}
+        if unused := changed(self, {*sampling, "judge"} if self.task == "perplexity" else {"seq_len", "draws"}):
+            raise InputError(f"{', '.join(unused)} cannot be used with the {self.task} task")
+        if self.task == "perplexity" and self.data is None:
+            raise InputError("the perplexity task needs data: the held-out text or rows to score")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(LoadOptions):
+    """Time decoding beside an autoregressive model, on the same engine and in transformers."""
+
+    model: str | Path
+    """A run folder, a checkpoint folder or a hub id."""
+    baseline: str | Path | None = None
+    """An ar model. By default the model's own weights, decoded causally, which compares speed alone."""
+    batch_sizes: Sequence[int] = (1, 4, 16)
+    """The batch sizes to time."""
+    prompt_tokens: Sequence[int] = ()
+    """Lengths of prompts made of random tokens. By default 64, or a quarter of a shorter context."""
+    new_tokens: Sequence[int] = ()
+    """Lengths of completions. By default 64, or half of a shorter context."""
+    schedules: Sequence[str] = ("tokens_per_step=1", "tokens_per_step=4", "tokens_per_step=8")
+    """Sampling options for the diffusion model, each as in threshold=0.9 or steps=16,remasking=margin."""
+    prompts: str | Path | None = None
+    """A file of real prompts. Their completions may stop early; the others always have the full length."""
+    limit: int = 32
+    """How many prompts to use from that file, or how many samples to judge."""
+    quality: str | Callable[..., float] | None = None
+    """generation (perplexity under the judge), or accuracy (exact match with the completions in prompts)."""
+    judge: str | Path = DEFAULT_JUDGE
+    """The causal model that scores samples."""
+    temperature: float | None = None
+    """By default 0, or 1 when quality is generation."""
+    repeats: int = 3
+    """Each contender is timed this many times, in turn with the others, and the median is reported."""
+    transformers: bool = True
+    """Also time transformers' generate on the baseline's weights."""
+    seed: int = 0
+    """Seeds the prompts and the samples."""
+    plot: str | Path | None = None
+    """An image file for speed against batch size, and against quality if that is measured."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "batch_sizes prompt_tokens new_tokens limit repeats", 1)
+        check_range(self, "temperature seed", 0)
+        if isinstance(self.quality, str):
+            check_choice("quality", self.quality, ["generation", "accuracy"])
+        if self.quality == "accuracy" and self.prompts is None:
+            raise InputError("accuracy needs prompts: rows with a prompt and a completion")
+        if self.prompt_tokens and (self.prompts or self.quality):
+            raise InputError("prompt_tokens makes random prompts, so it cannot be used with prompts or quality")
+        if not self.batch_sizes or not self.schedules:
+            raise InputError("batch_sizes and schedules each need at least one value")
+        for schedule in self.schedules:
+            parse_schedule(schedule)
+
+
+def parse_schedule(schedule: str) -> dict[str, Any]:
+    """From `steps=16,remasking=margin` to sampling options."""
+    try:
+        settings = {name.strip(): yaml.safe_load(value) for name, value in (p.split("=") for p in schedule.split(","))}
+        SamplingOptions(**settings)
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise InputError(f"schedules: {schedule!r} is not a list of sampling options as NAME=VALUE: {error}") from error
+    return settings

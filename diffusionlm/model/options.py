@@ -1,0 +1,11 @@
+"""Options for opening a model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    dtype: str | None = None
+    """float32, bfloat16, float16 or float64. By default bfloat16 if the hardware has it, and otherwise float32."""
+    device: str | None = None
+    """cpu, cuda or cuda:N. By default a GPU if there is one."""

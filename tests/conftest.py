@@ -1,0 +1,172 @@
+import copy
+import json
+import random
+
+import pytest
+import torch
+from huggingface_hub import constants, snapshot_download
+from hypothesis import settings
+
+from diffusionlm import ModelSize
+from diffusionlm.families.autoregressive import Autoregressive
+from diffusionlm.language_model import LanguageModel
+from diffusionlm.model.config import TransformerConfig
+from diffusionlm.model.llama import to_transformers
+from diffusionlm.model.tokenizer import Tokenizer
+from diffusionlm.model.transformer import Transformer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+SIZE = ModelSize(layers=2, width=32, heads=4, mlp_width=48, key_heads=2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)  # the hub's cache stays where it is
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def size():
+    return SIZE
+
+
+@pytest.fixture(scope="session")
+def sentences():
+    rng = random.Random(0)
+    animals, acts, places = ["cat", "dog", "fox", "owl"], ["sat", "slept", "hid"], ["barn", "wood", "garden"]
+    return [f"The {rng.choice(animals)} {rng.choice(acts)} in the {rng.choice(places)}." for _ in range(60)]
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory, sentences):
+    path = tmp_path_factory.mktemp("data") / "text.txt"
+    path.write_text("\n<|endoftext|>\n".join(sentences))
+    return path
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory, sentences):
+    path = tmp_path_factory.mktemp("data") / "pairs.jsonl"
+    rows = [{"prompt": s[: 4 + i % 7], "completion": s[4 + i % 7 :]} for i, s in enumerate(sentences)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="session")
+def _tokenizer(sentences):
+    return Tokenizer.train(sentences, 290)
+
+
+@pytest.fixture
+def tokenizer(_tokenizer):
+    return copy.deepcopy(_tokenizer)
+
+
+@pytest.fixture(scope="session")
+def make_model(_tokenizer):
+    """A small random model whose weights are large enough for the context to matter."""
+
+    def make(family, block_size=4, context=64, dtype=torch.float32, seed=0):
+        transformer = Transformer(TransformerConfig.of(SIZE, len(_tokenizer), context)).initialise(seed)
+        for weight in transformer.parameters():
+            weight.data *= 2 if weight.ndim == 2 else 1
+        tokenizer = copy.deepcopy(_tokenizer)
+        model = LanguageModel(transformer.to(dtype), tokenizer, Autoregressive(), [tokenizer.end_id])
+        model.convert(family, block_size if family == "block" else None)
+        return model
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def saved(make_model, tmp_path_factory):
+    """A checkpoint folder for each family."""
+    folder = tmp_path_factory.mktemp("saved")
+    for family in ("ar", "masked", "block"):
+        make_model(family).save(folder / family)
+    return folder
+
+
+class Scripted(Transformer):
+    """Returns `script(position)` as the logits that are read at each position, and counts its work."""
+
+    def __init__(self, config, script):
+        super().__init__(config)
+        self.script, self.head, self.rows_run = script, torch.nn.Identity(), []
+
+    def embed(self, tokens):
+        return tokens
+
+    def forward(self, tokens, positions, visibility, cache, outputs):
+        self.rows_run.append(len(tokens))
+        wanted = positions[:, -outputs.tail :].flatten()[outputs.index]
+        return torch.stack([self.script(position) for position in wanted.tolist()])
+
+
+@pytest.fixture(scope="session")
+def scripted(make_model):
+    """`script(position)` gives {token: logit} for the token at a position; other tokens get `rest`."""
+
+    def make(family, script, rest=-torch.inf, dtype=torch.float32, block_size=4):
+        model = make_model(family, block_size)
+
+        def logits(position):
+            row = torch.full([model.transformer.config.vocab_size], rest, dtype=dtype)
+            for token, logit in script(position + model.family.shift).items():
+                row[token] = logit
+            return row
+
+        model.transformer = Scripted(model.transformer.config, logits)
+        return model
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def dense_logits():
+    """An oracle for our transformer: transformers' Llama under an additive mask."""
+
+    def run(model, tokens, sees, positions=None):
+        if not hasattr(model, "llama"):
+            model.llama = to_transformers(model.transformer)
+        n, dtype = len(tokens), model.transformer.norm.dtype
+        mask = torch.tensor([[0 if sees(q, k) else -torch.inf for k in range(n)] for q in range(n)], dtype=dtype)
+        positions = torch.tensor([list(positions or range(n))])
+        with torch.no_grad():
+            output = model.llama(torch.tensor([tokens]), attention_mask=mask[None, None], position_ids=positions)
+        logits = output.logits[0]
+        if model.family.mask_id is not None:
+            logits[:, model.family.mask_id] = -torch.inf
+        return logits
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def canvas_logits(dense_logits):
+    """The oracle's logits for a whole canvas, with no cache, under the family's rule as the papers state it."""
+
+    def run(model, tokens):
+        size = getattr(model.family, "block_size", 1)
+        rule = (lambda q, k: True) if model.family.name == "masked" else (lambda q, k: k // size <= q // size)
+        return dense_logits(model, tokens, rule)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """A hub model's folder, or a skip when it is out of reach."""
+
+    def fetch(name, weights=True):
+        try:
+            patterns = ["*.json", "*.txt", *(["model.safetensors"] if weights else [])]
+            return snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+        except Exception as error:
+            pytest.skip(f"{name} is out of reach: {error}")
+
+    return fetch

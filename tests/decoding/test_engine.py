@@ -1,0 +1,213 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from diffusionlm import InputError
+from diffusionlm.decoding import engine
+from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.families.base import Example, Noised
+from diffusionlm.families.scoring import score
+
+FAMILIES = ["ar", "masked", "block"]
+PROMPTS = [[7], [3, 0, 5, 0, 9], list(range(20, 37))]  # the second holds end tokens
+
+
+@pytest.fixture(scope="module")
+def models(make_model):
+    return {family: make_model(family) for family in FAMILIES}
+
+
+def naive_decode(model, logits_of, prompt, length, each_pass, block_size, guidance=0.0, suffix=()):
+    """Greedy decoding as the papers give it: the whole canvas at every pass, and no cache."""
+    tokens, log_probs, mask = list(prompt), {}, model.family.mask_id
+    start, limit = len(prompt), len(prompt) + length
+    if model.family.name == "ar":
+        for position in range(start, limit):
+            log_probs[position], token = logits_of(model, tokens)[-1].log_softmax(-1).max(-1)
+            tokens.append(int(token))
+        return tokens[start:], [float(log_probs[p]) for p in range(start, limit)]
+    origin = 0 if model.family.name == "block" else start
+    tokens += [mask] * (length + (-limit % block_size if model.family.name == "block" else 0)) + list(suffix)
+    while masks := [p for p in range(start, limit) if p not in log_probs]:
+        masks = [p for p in masks if (p - origin) // block_size == (masks[0] - origin) // block_size]
+        logits = logits_of(model, tokens)[:, :mask]
+        if guidance:
+            unprompted = logits_of(model, [mask] * start + tokens[start:])[:, :mask]
+            logits = unprompted + (1 + guidance) * (logits - unprompted)
+        if suffix:
+            logits[:, model.tokenizer.end_id] = -torch.inf
+        confidence, best = logits.log_softmax(-1).max(-1)
+        for position in sorted(masks, key=lambda p: -confidence[p])[:each_pass]:
+            tokens[position], log_probs[position] = int(best[position]), float(confidence[position])
+    return tokens[start:limit], [log_probs[p] for p in range(start, limit)]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("ar", {}),
+        ("block", {"tokens_per_step": 1}),
+        ("block", {"tokens_per_step": 3, "guidance": 1.5}),
+        ("masked", {"tokens_per_step": 2}),
+        ("masked", {"tokens_per_step": 2, "block_size": 5, "guidance": 0.5}),
+        ("masked", {"tokens_per_step": 1, "suffix": " in the barn."}),
+    ],
+)
+@pytest.mark.parametrize("cache", [True, False])
+def test_equals_naive_decoding_on_transformers(models, canvas_logits, family, options, cache):
+    """Prompt lengths include B - 1, B and B + 1, and the answers cover three blocks and more."""
+    model, prompts = models[family], [*PROMPTS, [4, 5, 6], [4, 5, 6, 7]]
+    results = model.generate(prompts, max_new_tokens=13, details=True, cache=cache, **options)
+    block_size = 4 if family == "block" else options.get("block_size", 13)
+    [suffix] = model.tokenizer.encode([options.get("suffix", "")])
+    for prompt, result in zip(prompts, results, strict=True):
+        tokens, log_probs = naive_decode(
+            model,
+            canvas_logits,
+            prompt,
+            13,
+            options.get("tokens_per_step"),
+            block_size,
+            options.get("guidance"),
+            suffix,
+        )
+        kept = tokens.index(0) if 0 in tokens else 13
+        assert result.token_ids == tokens[:kept]
+        assert result.log_probs == pytest.approx(log_probs[:kept], abs=2e-4)
+
+
+def test_cached_decoding_gives_the_training_layouts_scores(models):
+    model = models["block"]
+    [result] = model.generate([[4, 5, 6, 7]], max_new_tokens=12, tokens_per_step=4, details=True, temperature=1)
+    item = Noised(Example(np.array([4, 5, 6, 7, *result.token_ids]), 4), np.ones(12))
+    assert score(model.transformer, model.family, [item]).log_probs().tolist() == pytest.approx(
+        result.log_probs, abs=1e-4
+    )
+    assert result.forward_passes == 3  # no pass only fills the cache
+
+
+QUOTAS = [{}, {"tokens_per_step": 3}, {"steps": 7}, {"steps": 4, "schedule": "cosine"}, {"steps": 40}]
+QUOTAS += [{"threshold": 0.1}, {"factor": 2.5}, {"entropy_bound": 6.0}]
+
+
+@given(
+    family=st.sampled_from(FAMILIES),
+    length=st.integers(1, 14),
+    batch_size=st.integers(1, 4),
+    draw=st.sampled_from([{}, {"temperature": 0.8}, {"top_k": 5}, {"top_p": 0.7}]),
+    cache=st.booleans(),
+    guidance=st.sampled_from([0.0, 1.0]),
+    remasking=st.sampled_from(["low_confidence", "margin", "entropy", "left_to_right", "random"]),
+    quota=st.sampled_from(QUOTAS),
+    revision=st.sampled_from([None, None, "cap", "rescale", "confidence"]),
+    blocks=st.booleans(),
+)
+def test_any_combination_is_independent_of_batch_mates_and_the_cache(
+    models, family, length, batch_size, draw, cache, guidance, remasking, quota, revision, blocks
+):
+    model, options = models[family], {"max_new_tokens": length, "stop_token_ids": list(range(40)), **draw}
+    if family != "ar":
+        options |= {
+            "guidance": guidance,
+            "remasking": remasking,
+            "block_size": 4 if blocks else None,
+            **quota,
+        }
+        options |= {"revision": revision, "revision_rate": 0.5} if revision else {}
+    together = model.generate(PROMPTS, batch_size=batch_size, cache=cache, **options)
+    assert together == [model.generate([prompt], **options)[0] for prompt in PROMPTS]
+    for result in together:
+        assert model.family.mask_id not in result.token_ids
+        assert (result.finish_reason == "length") == (len(result.token_ids) == length)
+        assert revision or result.forward_passes <= length
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rows_of_very_different_lengths_and_a_growing_cache(make_model, family, monkeypatch):
+    model, prompts = (
+        make_model(family, context=256),
+        [[5] * 3, list(range(1, 200)), [9], list(range(50, 140)), [8, 9]],
+    )
+    alone = [model.generate([p], max_new_tokens=20, temperature=1)[0] for p in prompts]
+    monkeypatch.setattr(engine, "_FIRST_CAPACITY", 1)
+    assert model.generate(prompts, max_new_tokens=20, temperature=1, batch_size=3) == alone
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_samples_differ_and_seeds_repeat(models, family):
+    def texts(prompts, **options):
+        return [r.text for r in models[family].generate(prompts, max_new_tokens=8, temperature=1, **options)]
+
+    samples = texts("The", num_samples=4)
+    assert len(set(samples)) == 4
+    assert texts(["The"] * 4) == samples == texts(["x", "The"], num_samples=4)[4:]
+    assert texts("The", num_samples=4, seed=1) != samples
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_form_of_prompt(models, family):
+    model = copy.copy(models[family])
+    model.tokenizer = copy.deepcopy(model.tokenizer)
+    model.tokenizer.hf.chat_template = "{{ messages[0].content }} cat"
+    [ids], message = model.encode("The cat"), [{"role": "user", "content": "The"}]
+    wanted = model.generate("The cat", max_new_tokens=5)
+    for prompts in (["The cat"], ids, [ids], torch.tensor([ids]), torch.tensor(ids), message, [message]):
+        assert model.generate(prompts, max_new_tokens=5) == wanted
+    assert model.generate("The", chat=True, max_new_tokens=5) == wanted
+    assert model.generate(["", []], max_new_tokens=5) == model.generate([[0], [0]], max_new_tokens=5)
+    assert model.generate([]) == []
+    with pytest.raises(InputError, match="token ids"):
+        model.generate([[10_000]])
+
+
+@pytest.mark.parametrize("family", ["ar", "block"])
+def test_output_runs_past_the_context_on_a_sliding_window(make_model, dense_logits, family):
+    model, size = make_model(family, context=16), 4 if family == "block" else 1
+    options = {"tokens_per_step": 4} if family == "block" else {}
+    [result] = model.generate(
+        [[1, 2, 3, 4]], max_new_tokens=60, min_new_tokens=60, temperature=1, details=True, **options
+    )
+    tokens = [1, 2, 3, 4, *result.token_ids]
+    canvas = tokens[:60] + [model.family.mask_id] * 4 if family == "block" else tokens[:63]
+    logits = dense_logits(model, canvas, lambda q, k: 0 <= q // size - k // size < 16 // size)[-1]
+    logits[0] = -torch.inf
+    assert result.log_probs[-1] == pytest.approx(logits.log_softmax(-1)[tokens[63]].item(), abs=2e-4)
+
+
+def test_what_does_not_fit_is_refused_before_any_pass(scripted):
+    model = scripted("masked", lambda position: {5: 0})
+    with pytest.raises(InputError, match="prompt 2 leaves room for 4"):
+        model.generate([[1], [1] * 60], max_new_tokens=5, batch_size=1)
+    assert not model.transformer.rows_run
+    with pytest.raises(InputError, match="prompt 1 has 65 tokens"):
+        scripted("block", lambda position: {5: 0}).generate([[1] * 65])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_forked_state_continues_or_diverges(models, family):
+    options = {"max_new_tokens": 12, "min_new_tokens": 12, "temperature": 1.0}
+    decoder = models[family].engine(SamplingOptions(**options))
+    state = decoder.start(PROMPTS)
+    for _ in range(5):
+        decoder.step(state)
+    fork = decoder.fork(state, [2, 2, 0])
+    rows = [*state.rows, *fork.rows]
+    for unfinished in (fork, state):
+        while unfinished.rows:
+            decoder.step(unfinished)
+    wanted = models[family].generate(PROMPTS, **options)
+    assert [rows[i].completion for i in (0, 1, 2, 3, 5)] == [*wanted, wanted[2], wanted[0]]
+    assert rows[4].completion != wanted[2]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_precisions_give_nearly_the_same_scores(make_model, dtype):
+    results = [
+        make_model("block", dtype=d).generate(PROMPTS[2], max_new_tokens=3, tokens_per_step=4, details=True)[0]
+        for d in (torch.float32, dtype)
+    ]
+    assert results[1].log_probs == pytest.approx(results[0].log_probs, abs=0.2)

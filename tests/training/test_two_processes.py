@@ -1,0 +1,67 @@
+"""Two real CPU processes under `accelerate launch`."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import diffusionlm
+
+ROOT = Path(__file__).parents[2]
+
+
+def launch(entry, options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        ROOT / "train/accelerate/cpu-2.yaml",
+    ]
+    command += ["--main_process_port", port, *entry, *(x for k, v in options.items() for x in (f"--{k}", v))]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, env=environment, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert "2 x cpu" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("entry", "held_out", "extra"),
+    [
+        (
+            [ROOT / "train/run.py", "--resume"],
+            5,
+            {"family": "block", "block_size": 4, "batch_size": 8, "noise_search_every": 3},
+        ),
+        (
+            ["-m", "diffusionlm", "train", "--resume"],
+            1,
+            {"family": "masked", "batch_size": 7, "accumulation": 2},
+        ),
+    ],
+)
+def test_two_processes_equal_one(tmp_path, saved, pairs_file, weights, metrics, entry, held_out, extra):
+    """The two take over a run that one began, and validate on rows that do not divide between them."""
+    rows = pairs_file.read_text().splitlines()[:held_out]
+    (tmp_path / "held.jsonl").write_text("\n".join(rows))
+    options = {
+        "model": saved / "ar",
+        "data": pairs_file,
+        "validation_data": tmp_path / "held.jsonl",
+        "dtype": "float32",
+    }
+    options |= {"steps": 6, "warmup_steps": 6, "lr": 0.003, "eval_every": 2, **extra}
+    one = diffusionlm.train(out=tmp_path / "one", **options | {"accumulation": 1})
+    two = diffusionlm.train(out=tmp_path / "two", **options | {"steps": 2})
+    launch(entry, options | {"out": two})
+    torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
+    assert metrics(two) == [pytest.approx(line, rel=1e-4) for line in metrics(one)]
+    assert json.loads((two / "run.json").read_text())["options"]["steps"] == 6
