@@ -165,11 +165,18 @@ class LanguageModel:
 
 
 def load(
-    source: str | Path, *, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None
+    source: str | Path,
+    *,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    attention: str = "auto",
 ) -> LanguageModel:
     """Open a run folder (at its latest checkpoint), a checkpoint folder, or a Llama model's folder or hub id."""
     place = choose_device(device)
     checkpoint = read_checkpoint(source, choose_dtype(dtype, place), place)
+    checkpoint.transformer.backend = attention
+    if attention != "auto":
+        checkpoint.transformer.attention_backend(checkpoint.transformer.norm.dtype, gradients=False)
     settings = dict(checkpoint.family)
     check_choice(f"{source}: family", name := settings.pop("name"), FAMILIES)
     return LanguageModel(checkpoint.transformer, checkpoint.tokenizer, FAMILIES[name](**settings), checkpoint.stop_ids)

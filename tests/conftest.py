@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import random
 
 import pytest
@@ -17,6 +18,9 @@ from diffusionlm.model.transformer import Transformer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 SIZE = ModelSize(layers=2, width=32, heads=4, mlp_width=48, key_heads=2)
 

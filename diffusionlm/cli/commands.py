@@ -40,7 +40,7 @@ def _sample(options: SampleOptions, as_json: bool) -> None:
         from diffusionlm.evaluation.plots import check_image_path, plot_reveal_steps
 
         check_image_path(options.plot)
-    model = load(options.model, dtype=options.dtype, device=options.device)
+    model = load(options.model, dtype=options.dtype, device=options.device, attention=options.attention)
     sampling = replace(options, details=options.details or bool(options.plot))
     completions = display.animate(model, prompts, sampling) if options.show else model.completions(prompts, sampling)
     plotted = []

@@ -19,6 +19,7 @@ from diffusionlm.errors import InputError
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
 from diffusionlm.files import open_text, printable
 from diffusionlm.training.options import TrainOptions
+from diffusionlm_kernels.errors import BackendError
 
 # Each command's options, its positional argument, and whether it has results to print as JSON.
 _COMMANDS: dict[str, tuple[type, str | None, bool]] = {
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         COMMANDS[name](options, as_json)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has left, as `head` does
-    except (InputError, OSError) as error:
+    except (InputError, BackendError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
@@ -129,7 +130,7 @@ class _StderrHandler(logging.Handler):
 
 
 def _log_to_stderr() -> None:
-    log = logging.getLogger("diffusionlm")
-    log.handlers = [_StderrHandler()]
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    for log in map(logging.getLogger, ("diffusionlm", "diffusionlm_kernels")):
+        log.handlers = [_StderrHandler()]
+        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -8,7 +8,7 @@ the cache. Rows are kept on the host, and the device sees tokens, positions and 
 import copy
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,10 +18,10 @@ from torch import Tensor
 from diffusionlm.decoding.canvas import Canvas
 from diffusionlm.decoding.draws import draw_tokens, stream_key
 from diffusionlm.decoding.remasking import Proposal, Remasking
+from diffusionlm.decoding.replay import Pass, Replayer, run_pass
 from diffusionlm.decoding.row import Row
 from diffusionlm.model.cache import KVCache
-from diffusionlm.model.transformer import Outputs, Transformer
-from diffusionlm_kernels.visibility import Visibility
+from diffusionlm.model.transformer import Transformer
 
 _FIRST_CAPACITY = 512  # slots beyond a pass that are allocated at once; after that the cache doubles
 _PASS_COST = 64  # padding, in tokens, that is cheaper than running rows of other widths apart
@@ -42,6 +42,12 @@ class Engine:
         self.family, self.options = canvas.family, canvas.options
         self.remasking = Remasking(self.options)
         self._copies = 2 if self.options.guidance else 1
+        # Only the Triton backend plans its tiles on the device, as a graph needs.
+        graphs = (
+            self.options.cuda_graphs
+            and transformer.attention_backend(transformer.norm.dtype, gradients=False) == "triton"
+        )
+        self._run_pass: Callable[[Transformer, Pass, KVCache], Tensor] = Replayer() if graphs else run_pass
 
     def run(self, prompts: Sequence[list[int]]) -> Iterator[list[Row]]:
         """Yield the rows of each pass. When a row finishes, a waiting prompt takes its place."""
@@ -86,6 +92,8 @@ class Engine:
         for row in rows:
             row.cached = self.family.final_end(row.block.start) if self.options.cache else 0
             self.canvas.advance(row)
+            if self.options.approximate_cache and row.block_step:  # a block's first pass refreshes every key
+                row.cached = row.block.start
         self._drop_finished(state)
         return rows
 
@@ -100,6 +108,8 @@ class Engine:
             seen[key] += 1
 
     def _pass_end(self, row: Row) -> int:
+        if self.options.approximate_cache == "dual" and row.block_step:
+            return row.block.stop
         return self.family.visible_end(row.block.stop - 1 - self.family.shift, len(row.tokens))
 
     def _reserve(self, state: State) -> None:
@@ -125,7 +135,7 @@ class Engine:
 
     def _hidden(self, rows: list[Row], masks: list[list[int]], cache: KVCache) -> Tensor:
         """The states from which the masks are predicted. Rows are padded on the left, so their blocks line up."""
-        family, device, copies = self.family, self.transformer.device, self._copies
+        family, copies = self.family, self._copies
         ends = [self._pass_end(row) for row in rows]
         width = max(end - row.cached for row, end in zip(rows, ends, strict=True))
         tail = max(end - own[0] + family.shift for own, end in zip(masks, ends, strict=True))
@@ -144,13 +154,8 @@ class Engine:
             tokens = np.stack([tokens, np.where(positions < start, family.mask_id or 0, tokens)], 1).reshape(-1, width)
             index += [i + tail for i in index]
         positions = np.where(positions < cached, cache.capacity - 1, positions)
-        hidden = self.transformer(
-            self.transformer.embed(torch.from_numpy(tokens).to(device)),
-            torch.from_numpy(positions.repeat(copies, 0)).to(device),
-            Visibility(ranges.repeat(copies, 0), device),
-            cache,
-            Outputs(tail, torch.tensor(index, device=device)),
-        )
+        inputs = Pass(tokens, positions.repeat(copies, 0), ranges.repeat(copies, 0), tail, np.array(index))
+        hidden = self._run_pass(self.transformer, inputs, cache)
         if copies == 1:
             return hidden
         prompted, unprompted = hidden.chunk(2)  # the head is linear, so guiding states guides logits
@@ -179,7 +184,7 @@ class Engine:
                 if i < len(state.rows):
                     state.rows[i] = last
                     for c in range(self._copies):
-                        state.cache.move(len(state.rows) * self._copies + c, i * self._copies + c, last.cached)
+                        state.cache.move(len(state.rows) * self._copies + c, i * self._copies + c)
 
 
 def _groups(widths: list[int]) -> Iterator[tuple[int, int]]:

@@ -8,6 +8,7 @@ from diffusionlm.errors import InputError
 from diffusionlm.options import changed, check_choice, check_range
 
 _QUOTAS = ("tokens_per_step", "steps", "threshold", "factor", "entropy_bound", "quota")
+_MASKED_ONLY = ("suffix", "approximate_cache")
 _DIFFUSION_ONLY = (
     *_QUOTAS,
     "remasking",
@@ -16,7 +17,7 @@ _DIFFUSION_ONLY = (
     "revision_rate",
     "block_size",
     "guidance",
-    "suffix",
+    *_MASKED_ONLY,
 )
 
 
@@ -72,6 +73,10 @@ class SamplingOptions:
     """A completion depends on this, its prompt and which sample of that prompt it is, and on nothing else."""
     cache: bool = True
     """Keep the keys of finished tokens. It is exact; turn it off only to check that."""
+    approximate_cache: str | None = None
+    """For masked with block_size: within a block, reuse the keys before it (prefix) or on both sides (dual)."""
+    cuda_graphs: bool = True
+    """On a GPU with Triton attention, replay each recurring pass as a CUDA graph."""
     details: bool = False
     """Also return each token's reveal step and log-probability."""
 
@@ -90,9 +95,17 @@ class SamplingOptions:
             )
         if isinstance(self.revision, str):
             check_choice("revision", self.revision, ["cap", "rescale", "confidence"])
+        if self.approximate_cache is not None:
+            check_choice("approximate_cache", self.approximate_cache, ["prefix", "dual"])
+            if not self.cache:
+                raise InputError("approximate_cache needs the cache")
         if len(quotas := changed(self, _QUOTAS)) > 1:
             raise InputError(f"{' and '.join(quotas)} each set how many tokens a pass reveals; choose one")
-        for option, needs in (("schedule", "steps"), ("revision_rate", "revision")):
+        for option, needs in (
+            ("schedule", "steps"),
+            ("revision_rate", "revision"),
+            ("approximate_cache", "block_size"),
+        ):
             if changed(self, [option]) and not changed(self, [needs]):
                 raise InputError(f"{option} has no effect without {needs}")
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
@@ -112,5 +125,5 @@ class SamplingOptions:
 
     def check_family(self, family: str) -> None:
         """Refuse the options that would do nothing."""
-        if refused := changed(self, {"ar": _DIFFUSION_ONLY, "block": ("suffix",)}.get(family, ())):
+        if refused := changed(self, {"ar": _DIFFUSION_ONLY, "block": _MASKED_ONLY}.get(family, ())):
             raise InputError(f"{', '.join(refused)} cannot be used with a model of the {family} family")

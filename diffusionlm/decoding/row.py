@@ -42,7 +42,7 @@ class Row:
     blocks_left: int = 0
     passes: int = 0
     cached: int = 0
-    """The cache is final before this position."""
+    """The next pass starts here, and reads earlier keys from the cache."""
     settled: int = 0
     """The tokens are final before this position."""
     revealed: dict[int, tuple[int, float]] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from diffusionlm.options import called_with
 def evaluate(options: EvalOptions) -> list[Metric]:
     """Evaluate with the fields of `EvalOptions` as keywords."""
     source = Source(options.data, options, "validation") if options.data else None
-    model = load(options.model, dtype=options.dtype, device=options.device)
+    model = load(options.model, dtype=options.dtype, device=options.device, attention=options.attention)
     if source and options.task == "perplexity":
         return [perplexity(model, source, options)]
     options.check_family(model.family.name)

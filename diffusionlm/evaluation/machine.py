@@ -22,7 +22,7 @@ def hardware(device: torch.device) -> str:
 def weight_bytes(transformer: Transformer, *, packed: bool) -> int:
     """With `packed`, the copies that CPU decoding has made count too."""
     copies = [m.packed.panels for m in transformer.modules() if packed and isinstance(m, Linear) and m.packed]
-    return sum(tensor.nbytes for tensor in [*transformer.parameters(), *copies])
+    return sum(p.nbytes for p in transformer.parameters()) + sum(copy.nbytes for copy in copies)
 
 
 def working_bytes(run: Callable[[], object], device: torch.device) -> int:

@@ -84,13 +84,16 @@ def _measure(
             "temperature": replace(options, **contender.overrides).draw_temperature,
             "seed": options.seed,
             "dtype": str(model.transformer.norm.dtype).removeprefix("torch."),
+            "attention": model.transformer.attention_backend(model.transformer.norm.dtype, gradients=False)
+            if contender.engine == "diffusionlm"
+            else "sdpa",
             "hardware": hardware(model.transformer.device),
             "torch": torch.__version__,
         }
 
 
 def _contenders(options: BenchOptions) -> list[Contender]:
-    model = load(options.model, dtype=options.dtype, device=options.device)
+    model = load(options.model, dtype=options.dtype, device=options.device, attention=options.attention)
     if model.family.exact and changed(options, ["schedules"]):
         raise InputError("schedules cannot be used with a model of the ar family")
     contenders = (
@@ -99,7 +102,7 @@ def _contenders(options: BenchOptions) -> list[Contender]:
         else [Contender(model, s, parse_schedule(s)) for s in options.schedules]
     )
     if options.baseline:
-        baseline = load(options.baseline, dtype=options.dtype, device=options.device)
+        baseline = load(options.baseline, dtype=options.dtype, device=options.device, attention=options.attention)
         if not baseline.family.exact:
             raise InputError(f"baseline: {options.baseline} is a {baseline.family.name} model, not ar")
         if baseline.tokenizer.hf.get_vocab() != model.tokenizer.hf.get_vocab():

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from diffusionlm.families.base import Family, Ints, Noised
 from diffusionlm.model.transformer import Outputs, Transformer
-from diffusionlm_kernels.head import log_probs, weighted_log_prob
+from diffusionlm_kernels.head import log_probs, log_probs_and_entropy, weighted_log_prob
 from diffusionlm_kernels.visibility import Visibility
 
 
@@ -32,8 +32,11 @@ class Scores:
     example: Tensor
     """Which example each token belongs to."""
 
-    def log_probs(self) -> Tensor:
-        return log_probs(self.hidden, self.head, self.targets, self.mask_id)
+    def log_probs(self, temperature: float = 1.0) -> Tensor:
+        return log_probs(self.hidden, self.head, self.targets, self.mask_id, temperature)
+
+    def log_probs_and_entropy(self, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        return log_probs_and_entropy(self.hidden, self.head, self.targets, self.mask_id, temperature)
 
     def weighted_sum(self) -> Tensor:
         """`(weights * log_probs()).sum()`, with a cheaper backward pass."""

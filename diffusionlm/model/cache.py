@@ -40,9 +40,8 @@ class KVCache:
         """A copy with these rows: repeat one to fork it, omit one to drop it."""
         return KVCache(self.buffer[:, :, list(rows)].contiguous())
 
-    def move(self, source: int, target: int, length: int) -> None:
-        """Overwrite the first `length` slots of one row with another's."""
-        self.buffer[:, :, target, :, :length] = self.buffer[:, :, source, :, :length]
+    def move(self, source: int, target: int) -> None:
+        self.buffer[:, :, target] = self.buffer[:, :, source]
 
     def grown(self, rows: int, capacity: int) -> "KVCache":
         return KVCache(F.pad(self.buffer, (0, 0, 0, capacity - self.capacity, 0, 0, 0, rows - self.rows)))

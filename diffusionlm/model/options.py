@@ -9,3 +9,5 @@ class LoadOptions:
     """float32, bfloat16, float16 or float64. By default bfloat16 if the hardware has it, and otherwise float32."""
     device: str | None = None
     """cpu, cuda or cuda:N. By default a GPU if there is one."""
+    attention: str = "auto"
+    """The attention backend: auto, cpu, triton, flex, flash, portable or reference."""

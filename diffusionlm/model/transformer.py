@@ -1,19 +1,25 @@
 """A Llama-style decoder that knows nothing of families: embeddings in, hidden states out."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from diffusionlm.errors import InputError
 from diffusionlm.model.cache import KVCache
 from diffusionlm.model.config import TransformerConfig
-from diffusionlm_kernels.attention import attention
+from diffusionlm_kernels.attention import Job, attention, resolve
+from diffusionlm_kernels.errors import BackendError
 from diffusionlm_kernels.layer import Slots, rms_norm, rotate_heads, swiglu
 from diffusionlm_kernels.linear import Linear
 from diffusionlm_kernels.visibility import Visibility
+
+Attend = Callable[[Tensor, Tensor, Tensor, Visibility], Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Layer(nn.Module):
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
+        attend: Attend,
         visibility: Visibility,
         slots: Slots | None,
         outputs: Outputs | None,
@@ -54,7 +61,7 @@ class Layer(nn.Module):
         if outputs is not None and outputs.tail < tokens:
             x = x.view(rows, tokens, -1)[:, -outputs.tail :].flatten(0, 1)
             q, visibility = q[:, -outputs.tail :], visibility.last(outputs.tail)
-        mixed = attention(q, k, v, visibility).reshape(x.shape[0], -1)
+        mixed = attend(q, k, v, visibility).reshape(x.shape[0], -1)
         if outputs is not None:
             x, mixed = x.index_select(0, outputs.index), mixed.index_select(0, outputs.index)
         x = x + self.out(mixed)
@@ -72,6 +79,8 @@ class Transformer(nn.Module):
         self.norm = nn.Parameter(torch.ones(config.width))
         self.head = Linear(config.width, config.vocab_size)
         self.gradient_checkpointing = False
+        self.backend = "auto"
+        self._attention: Callable[..., Tensor] = attention
         self._frequencies = _rope_frequencies(config)  # not a buffer: it must stay float32 when weights are cast
 
     @property
@@ -98,6 +107,22 @@ class Transformer(nn.Module):
                 table.data = torch.cat([table[:token], mean, table[token + 1 :]])
         self.config = replace(self.config, vocab_size=len(self.head.weight))
 
+    def attention_backend(self, dtype: torch.dtype, *, gradients: bool) -> str:
+        """What `backend` comes to on this device. It is an error if that cannot run."""
+        config = self.config
+        try:
+            return resolve(
+                self.backend, Job(self.device, dtype, config.heads, config.key_heads, config.head_size, gradients)
+            )
+        except BackendError as error:
+            raise InputError(str(error)) from error
+
+    def compile_layers(self) -> None:
+        """`torch.compile` the parts of a layer around attention. Layers share their code, so it is done once."""
+        self._attention = torch.compiler.disable(attention)
+        for layer in self.layers:
+            layer.compile()
+
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.head.weight if self.embedding is None else self.embedding)
 
@@ -116,10 +141,10 @@ class Transformer(nn.Module):
         self._frequencies = self._frequencies.to(positions.device)
         angles = positions[..., None].to(torch.promote_types(embeddings.dtype, torch.float32)) * self._frequencies
         cos, sin = angles.cos(), angles.sin()
-        x = embeddings.flatten(0, 1)
+        x, attend = embeddings.flatten(0, 1), partial(self._attention, backend=self.backend)
         for depth, layer in enumerate(self.layers):
             slots = None if cache is None else Slots(*cache.layers[depth], positions)
-            inputs = x, cos, sin, visibility, slots, outputs if depth == self.config.layers - 1 else None
+            inputs = x, cos, sin, attend, visibility, slots, outputs if depth == self.config.layers - 1 else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, *inputs, use_reentrant=False)
             else:

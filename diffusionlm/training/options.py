@@ -57,6 +57,10 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
     """Compute each layer again in the backward pass, to save memory."""
     dtype: str | None = None
     """float32 or bfloat16, for the matrix products; weights stay float32. By default bfloat16 if it is native."""
+    attention: str = "auto"
+    """The attention backend: auto, cpu, triton, flex, flash, portable or reference."""
+    compile: bool = False
+    """Use torch.compile on the layers. It takes a minute to start, so it suits long runs on a GPU."""
     seed: int = 0
     """Seeds the initial weights, the data order and the noise."""
     validation_data: str | Path | None = None

@@ -27,7 +27,7 @@ from diffusionlm.training.options import TrainOptions
 # These change no update, or are checked by content, so they may differ when a run resumes.
 _FREE = {
     *("out", "resume", "steps", "accumulation", "gradient_checkpointing", "dtype", "cache_dir", "log_with"),
-    *("eval_every", "save_every", "keep_checkpoints", "data", "validation_data"),
+    *("eval_every", "save_every", "keep_checkpoints", "data", "validation_data", "attention", "compile"),
 }
 
 

@@ -47,6 +47,10 @@ class Trainer:
         self.dtype = choose_dtype(options.dtype, accelerator.device)
         transformer = self.model.transformer.to(accelerator.device)
         transformer.gradient_checkpointing = options.gradient_checkpointing
+        transformer.backend = options.attention
+        transformer.attention_backend(self.dtype, gradients=True)
+        if options.compile:
+            transformer.compile_layers()
         self.objective = Likelihood(transformer, self.model.family, self.data, options, self.spread)
         self.optimiser = Optimiser(self.objective, options, peak_lr(options, self.model))
         if state := self.folder.optimiser_state():

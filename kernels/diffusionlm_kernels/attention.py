@@ -1,75 +1,112 @@
-"""The one attention call.
+"""The one attention call, and the choice of the backend behind it.
 
-Queries and outputs are [rows, queries, heads, head size]; keys and values are
-[rows, key heads, keys, head size], so a cache is read in place. Heads that share a key head are folded
-into the query axis, which turns many thin matrix products into a few wide ones.
+Queries and outputs are [rows, queries, heads, head size]. Keys and values are [rows, key heads, keys, head size],
+so a cache is read in place. `reference.attention` defines the result.
 """
 
-from typing import Any
+import functools
+import importlib
+import logging
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from diffusionlm_kernels.visibility import Tile, Visibility
+from diffusionlm_kernels import reference
+from diffusionlm_kernels.errors import BackendError
+from diffusionlm_kernels.hardware import has_bfloat16
+from diffusionlm_kernels.visibility import Visibility
+
+log = logging.getLogger(__name__)
 
 
-def attention_reference(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> Tensor:
-    """softmax(q k^T / sqrt(head size)) v under a dense mask."""
-    ranges = torch.as_tensor(visibility.ranges, device=q.device)
-    keys = torch.arange(k.shape[2], device=q.device)
-    seen = ((keys >= ranges[..., :1]) & (keys < ranges[..., 1:])).any(dim=2)
-    k, v = (x.repeat_interleave(q.shape[2] // k.shape[1], dim=1) for x in (k, v))
-    scores = torch.einsum("rqhd,rhkd->rhqk", q, k) * q.shape[-1] ** -0.5
-    return torch.einsum("rhqk,rhkd->rqhd", scores.masked_fill(~seen[:, None], -torch.inf).softmax(-1), v)
+class _Backend(NamedTuple):
+    module: str
+    device: str | None = None
+    dtypes: tuple[torch.dtype, ...] = tuple(reference.TOLERANCES)
+    head_sizes: range | None = None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> Tensor:
-    """Equal to `attention_reference`, but skips the tiles that no range touches and stores no scores."""
-    rows, queries, heads, size = q.shape
-    key_heads = k.shape[1]
-    folded = q.view(rows, queries, key_heads, -1, size).transpose(1, 2)
-    tracked = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    out = (_TiledAttention.apply if tracked else _attend)(folded, k, v, visibility.tiles)
-    return out.transpose(1, 2).reshape(rows, queries, heads, size)
+_HALVES = torch.bfloat16, torch.float16
+BACKENDS = {
+    "cpu": _Backend("cpu.attention", "cpu", (torch.float32, torch.bfloat16)),
+    "triton": _Backend("gpu.triton_attention", "cuda", (torch.float32, *_HALVES), range(1, 129)),
+    "flex": _Backend("gpu.flex", "cuda", (torch.float32, *_HALVES), range(16, 257)),
+    "flash": _Backend("gpu.flash", "cuda", _HALVES, range(8, 257, 8)),
+    "portable": _Backend("portable"),
+    "reference": _Backend("reference"),
+}
 
 
-def _probabilities(q: Tensor, keys: Tensor, tile: Tile) -> Tensor:
-    """From scaled queries [rows, key heads, queries, group, size] to [rows, key heads, queries * group, keys]."""
-    scores = q.flatten(2, 3) @ keys.mT
-    if tile.bias is not None:
-        scores.view(*q.shape[:4], -1)[..., tile.partial].add_(tile.bias[:, None, :, None])
-    return torch.softmax(scores, -1, out=scores)
+class Job(NamedTuple):
+    """What the choice of a backend depends on."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    key_heads: int
+    head_size: int
+    gradients: bool
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile]) -> Tensor:
-    scale, parts = q.shape[-1] ** -0.5, []
-    for tile in tiles:
-        queries = q[:, :, tile.queries]
-        parts.append((_probabilities(queries * scale, tile.gather(k), tile) @ tile.gather(v)).view(queries.shape))
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, backend: str = "auto") -> Tensor:
+    job = Job(q.device, q.dtype, q.shape[2], k.shape[1], q.shape[3], torch.is_grad_enabled())
+    return _load(resolve(backend, job), job)(q, k, v, visibility)
 
 
-class _TiledAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile]) -> Tensor:
-        ctx.save_for_backward(q, k, v)
-        ctx.tiles = tiles
-        return _attend(q, k, v, tiles)
+@functools.cache
+def resolve(backend: str, job: Job) -> str:
+    """The backend that will run. One that is named and cannot run is an error; `auto` logs what it picks."""
+    if backend != "auto":
+        _load(backend, job)
+        return backend
+    if job.device.type == "cuda":
+        candidates = ["triton", "flex"]
+    else:
+        # Our kernel computes in float32. Training's large products are better left to bfloat16 instructions.
+        candidates = [] if job.gradients and job.dtype is torch.bfloat16 and has_bfloat16(job.device) else ["cpu"]
+    choice = next((name for name in candidates if _usable(name, job)), "portable")
+    log.info("Attention %s gradients runs on the %s backend", "with" if job.gradients else "without", choice)
+    return choice
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        q, k, v = ctx.saved_tensors
-        scale = q.shape[-1] ** -0.5
-        wide = torch.promote_types(k.dtype, torch.float32)
-        dq, dk, dv = torch.empty_like(q), torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
-        for tile in ctx.tiles:
-            queries, keys = (q[:, :, tile.queries] * scale).contiguous(), tile.gather(k)
-            d_tile = d_out[:, :, tile.queries].contiguous().flatten(2, 3)
-            p = _probabilities(queries, keys, tile)
-            d_scores = torch._softmax_backward_data(d_tile @ tile.gather(v).mT, p, -1, p.dtype)
-            torch.mul((d_scores @ keys).view(queries.shape), scale, out=dq[:, :, tile.queries])
-            sizes = [span.stop - span.start for span in tile.spans]
-            for total, update in ((dk, d_scores.mT @ queries.flatten(2, 3)), (dv, p.mT @ d_tile)):
-                for span, part in zip(tile.spans, update.split(sizes, dim=2), strict=True):
-                    total[:, :, span].add_(part)
-        return dq, dk.to(k.dtype), dv.to(v.dtype), None
+
+@functools.cache
+def _load(name: str, job: Job) -> reference.Attention:
+    if name not in BACKENDS:
+        raise BackendError(f"attention must be one of auto, {', '.join(BACKENDS)}, not {name!r}")
+    backend = BACKENDS[name]
+    if backend.device not in (None, job.device.type):
+        raise BackendError(f"{name} attention needs a {backend.device} device, and the model is on {job.device}")
+    if job.dtype not in backend.dtypes:
+        raise BackendError(f"{name} attention takes {', '.join(map(str, backend.dtypes))}, not {job.dtype}")
+    if backend.head_sizes and job.head_size not in backend.head_sizes:
+        raise BackendError(f"{name} attention does not take heads of size {job.head_size}")
+    try:
+        return importlib.import_module(f"diffusionlm_kernels.{backend.module}").attention
+    except ImportError as error:
+        raise BackendError(f"{name} attention needs a package that is not installed: {error}") from error
+
+
+def _usable(name: str, job: Job) -> bool:
+    """A GPU kernel must first agree with the reference, on this device and at this shape of heads."""
+    try:
+        function = _load(name, job)
+    except BackendError as error:
+        log.info("%s", error)
+        return False
+    if job.device.type == "cpu":
+        return True
+    patterns = [(reference.block_training(300, 12, job.device), 600)]
+    if not job.gradients:  # a block against a long cache, with a length for each row
+        patterns.append((Visibility(np.array([[[[0, end]]] * 5 for end in (7, 1001)]), job.device), 1100))
+    try:
+        for visibility, keys in patterns:
+            shape = 2, job.heads, job.key_heads, keys, job.head_size
+            error_size = reference.disagreement(function, visibility, shape, job.dtype, job.gradients)
+            if not error_size <= reference.TOLERANCES[job.dtype]:
+                raise BackendError(f"it is {error_size:.2g} away from the reference")
+    except Exception as error:  # compilers and drivers share no base class
+        log.warning("Not using %s attention: %s", name, error)
+        return False
+    return True

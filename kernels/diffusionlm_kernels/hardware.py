@@ -22,8 +22,8 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 
 def has_cpu_kernel(x: Tensor) -> bool:
-    """Whether the Numba kernels take `x`. Every other tensor goes to the references."""
-    return x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
+    """Whether the Numba kernels take `x`. Other tensors, and `torch.compile`, get the references."""
+    return x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and not torch.compiler.is_compiling()
 
 
 def keep_freed_memory() -> None:

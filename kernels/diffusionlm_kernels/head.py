@@ -13,19 +13,31 @@ from torch import Tensor
 from diffusionlm_kernels.hardware import compute_dtype
 
 _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**27  # logits at a time: within the CPU's cache; enough to fill a GPU
+_NEVER = -1e9  # a logit with probability zero that, unlike -inf, can be multiplied by it
 _LEAST_ROWS = 256  # with fewer, reading the weights costs more than multiplying by them
 
 
-def log_probs_reference(hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None) -> Tensor:
-    logits = hidden @ weight.T
+def log_probs_reference(
+    hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, temperature: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and the entropy of each distribution."""
+    logits = hidden @ weight.T / temperature
     if banned is not None:
-        logits[:, banned] = -torch.inf
-    return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+        logits[:, banned] = _NEVER
+    log_p = logits.log_softmax(-1)
+    return log_p.gather(1, targets[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
-def log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None) -> Tensor:
+def log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, temperature: float = 1.0) -> Tensor:
     """Each target's log-probability, differentiable. The backward pass computes the logits again."""
-    return _LogProbs.apply(hidden, weight, targets, banned)
+    return _LogProbs.apply(hidden / temperature, weight, targets, banned, False)[0]
+
+
+def log_probs_and_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, temperature: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """As `log_probs`, with each distribution's entropy, which is differentiable too."""
+    return _LogProbs.apply(hidden / temperature, weight, targets, banned, True)
 
 
 def weighted_log_prob(hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, factors: Tensor) -> Tensor:
@@ -42,14 +54,23 @@ def _chunks(hidden: Tensor, weight: Tensor, banned: int | None) -> Iterator[tupl
         logits = torch.mm(part, weight.T, out=buffer[: len(part)])
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if banned is not None:
-            logits[:, banned] = -torch.inf
+            logits[:, banned] = _NEVER
         yield slice(start, start + size), torch.log_softmax(logits, -1, out=logits)
 
 
 def _with_gradients(
-    hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, factors: Tensor, learn_weight: bool
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    banned: int | None,
+    factors: Tensor,
+    entropy_factors: Tensor | None,
+    learn_weight: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """sum(factors * log p) and its gradients, from d log p / d logits = onehot(target) - p."""
+    """sum(factors * log p), and the gradients of that plus sum(entropy_factors * H).
+
+    d log p / d logits = onehot(target) - p, and d H / d logits = -p (log p + H).
+    """
     wide = torch.promote_types(hidden.dtype, torch.float32)
     total, d_hidden = hidden.new_zeros((), dtype=wide), torch.empty_like(hidden)
     d_weight = torch.zeros_like(weight, dtype=wide) if learn_weight else None
@@ -57,10 +78,16 @@ def _with_gradients(
         index, factor = targets[rows, None], factors[rows, None]
         picked = log_p.gather(1, index)
         total += (picked * factor).sum()
-        error = log_p.exp_().scatter_(1, index, picked.expm1()).to(hidden.dtype)
-        d_hidden[rows] = (error @ weight) * -factor
+        # The logits' gradient is error * scale. Where it can, the scale goes on the narrower hidden states.
+        if entropy_factors is None:
+            error, scale = log_p.exp_().scatter_(1, index, picked.expm1()), -factor
+        else:
+            pull = factor + entropy_factors[rows, None] * (log_p + _entropy(log_p)[:, None])
+            error, scale = (log_p.exp_() * pull).scatter_add_(1, index, -factor), -torch.ones_like(factor)
+        error = error.to(hidden.dtype)
+        d_hidden[rows] = (error @ weight) * scale
         if d_weight is not None:
-            scaled = (hidden[rows] * -factor).to(hidden.dtype)
+            scaled = (hidden[rows] * scale).to(hidden.dtype)
             if error.dtype == wide:
                 d_weight.addmm_(error.T, scaled)
             else:
@@ -68,23 +95,35 @@ def _with_gradients(
     return total, d_hidden, d_weight
 
 
+def _entropy(log_p: Tensor) -> Tensor:
+    return -log_p.exp().mul_(log_p).sum(-1)
+
+
 class _LogProbs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, entropy: bool
+    ) -> tuple[Tensor, Tensor]:
         dtype = compute_dtype(hidden)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         ctx.save_for_backward(hidden, weight, targets)
-        ctx.banned = banned
-        out = hidden.new_empty(len(hidden), dtype=torch.promote_types(dtype, torch.float32))
+        ctx.banned, ctx.entropy = banned, entropy
+        picked, entropies = (
+            hidden.new_zeros(len(hidden), dtype=torch.promote_types(dtype, torch.float32)) for _ in range(2)
+        )
         for rows, log_p in _chunks(hidden, weight, banned):
-            out[rows] = log_p.gather(1, targets[rows, None])[:, 0]
-        return out
+            picked[rows] = log_p.gather(1, targets[rows, None])[:, 0]
+            if entropy:
+                entropies[rows] = _entropy(log_p)
+        return picked, entropies
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, d_picked: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets = ctx.saved_tensors
-        _, d_hidden, d_weight = _with_gradients(hidden, weight, targets, ctx.banned, d_out, ctx.needs_input_grad[1])
-        return d_hidden, d_weight, None, None
+        _, d_hidden, d_weight = _with_gradients(
+            hidden, weight, targets, ctx.banned, d_picked, d_entropy if ctx.entropy else None, ctx.needs_input_grad[1]
+        )
+        return d_hidden, d_weight, None, None, None
 
 
 class _WeightedLogProb(torch.autograd.Function):
@@ -94,7 +133,7 @@ class _WeightedLogProb(torch.autograd.Function):
     ) -> Tensor:
         dtype = compute_dtype(hidden)
         total, *gradients = _with_gradients(
-            hidden.to(dtype), weight.to(dtype), targets, banned, factors, ctx.needs_input_grad[1]
+            hidden.to(dtype), weight.to(dtype), targets, banned, factors, None, ctx.needs_input_grad[1]
         )
         ctx.save_for_backward(*gradients)
         return total

@@ -1,12 +1,12 @@
 """A layer's small operations: fused on the CPU, and their references on every other device and type."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffusionlm_kernels.cpu import layer as cpu
 from diffusionlm_kernels.hardware import compute_dtype, has_cpu_kernel
 
 Heads = tuple[Tensor, Tensor, Tensor]
@@ -67,12 +67,20 @@ def rotate_heads(qkv: Tensor, cos: Tensor, sin: Tensor, key_heads: int, into: Sl
     return rotate(qkv.contiguous(), cos, sin, key_heads, into)
 
 
+@functools.cache
+def _cpu() -> Any:
+    """Imported on first use, so that a GPU job never loads Numba."""
+    from diffusionlm_kernels.cpu import layer
+
+    return layer
+
+
 # `forward` takes no context, so decoding calls it directly: `apply` costs more than these kernels do.
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x, dtype=compute_dtype(x))
-        cpu.rms_norm(x, weight, eps, out)
+        _cpu().rms_norm(x, weight, eps, out)
         return out
 
     @staticmethod
@@ -84,7 +92,7 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
         dx, d_weights = torch.empty_like(x), torch.zeros(64, len(weight))
-        cpu.rms_norm_backward(d_out.contiguous(), x, weight, ctx.eps, dx, d_weights)
+        _cpu().rms_norm_backward(d_out.contiguous(), x, weight, ctx.eps, dx, d_weights)
         return dx, d_weights.sum(0), None
 
 
@@ -92,7 +100,7 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor) -> Tensor:
         out = x.new_empty(x.shape[0], x.shape[1] // 2)
-        cpu.swiglu(x, out)
+        _cpu().swiglu(x, out)
         return out
 
     @staticmethod
@@ -103,7 +111,7 @@ class _SwiGLU(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
         dx = torch.empty_like(x)
-        cpu.swiglu_backward(d_out.contiguous(), x, dx)
+        _cpu().swiglu_backward(d_out.contiguous(), x, dx)
         return dx
 
 
@@ -114,7 +122,7 @@ class _RotateHeads(torch.autograd.Function):
         q = qkv.new_empty(rows, tokens, all_heads - 2 * key_heads, size)
         shape = rows, key_heads, tokens, size
         k, v, index = into or (qkv.new_empty(shape), qkv.new_empty(shape), torch.arange(tokens)[None])
-        cpu.rotate_heads(qkv, cos, sin, index, q, k, v, False)
+        _cpu().rotate_heads(qkv, cos, sin, index, q, k, v, False)
         return q, k, v
 
     @staticmethod
@@ -125,5 +133,5 @@ class _RotateHeads(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_heads: Tensor) -> tuple[Tensor, None, None, None, None]:
         d_qkv, index = d_heads[0].new_empty(ctx.shape), torch.arange(ctx.shape[1])[None]
-        cpu.rotate_heads(d_qkv, *ctx.saved_tensors, index, *(d.contiguous() for d in d_heads), True)
+        _cpu().rotate_heads(d_qkv, *ctx.saved_tensors, index, *(d.contiguous() for d in d_heads), True)
         return d_qkv, None, None, None, None

@@ -1,11 +1,15 @@
 """A weight matrix that packs itself for CPU decoding."""
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffusionlm_kernels.cpu.linear import PackedWeight
 from diffusionlm_kernels.hardware import has_cpu_kernel
+
+if TYPE_CHECKING:
+    from diffusionlm_kernels.cpu.linear import PackedWeight
 
 # Beyond this many rows BLAS catches up, and sooner where it has bfloat16 instructions.
 _MOST_PACKED_ROWS = {torch.float32: 128, torch.bfloat16: 32}
@@ -26,11 +30,13 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if not torch.is_inference_mode_enabled():
+        if not has_cpu_kernel(x) or not torch.is_inference_mode_enabled():
             self.packed = None  # fused optimisers change weights without counting a version
-        elif has_cpu_kernel(x) and x.shape[0] <= _MOST_PACKED_ROWS[x.dtype]:
+        elif x.shape[0] <= _MOST_PACKED_ROWS[x.dtype]:
             source = weight.data_ptr(), 0 if weight.is_inference() else weight._version
             if self.packed is None or self._packed_from != source:
+                from diffusionlm_kernels.cpu.linear import PackedWeight  # a GPU job never loads Numba
+
                 self.packed, self._packed_from = PackedWeight(weight), source
             return self.packed.multiply(x).to(x.dtype)
         return F.linear(x, weight)

@@ -211,3 +211,21 @@ def test_other_precisions_give_nearly_the_same_scores(make_model, dtype):
         for d in (torch.float32, dtype)
     ]
     assert results[1].log_probs == pytest.approx(results[0].log_probs, abs=0.2)
+
+
+@pytest.mark.parametrize("kind", ["prefix", "dual"])
+def test_approximate_caches_reuse_the_keys_of_each_blocks_first_pass(models, dense_logits, kind):
+    """The oracle lays the first pass's canvas beside the recomputed part, and lets that see the stale keys."""
+    model, mask = models["masked"], models["masked"].family.mask_id
+    options = {"max_new_tokens": 9, "min_new_tokens": 9, "block_size": 3, "remasking": "left_to_right", "details": True}
+    [result] = model.generate([[4, 5]], approximate_cache=kind, **options)
+    tokens = [4, 5, *result.token_ids]
+    fresh = range(5, 8 if kind == "dual" else 11)
+    canvas = tokens[:5] + [mask] * 6 + tokens[5:7] + [mask] * (len(fresh) - 2)
+    logits = dense_logits(model, canvas, lambda q, k: k < 11 if q < 11 else k not in fresh, [*range(11), *fresh])[13]
+    logits[0] = -torch.inf
+    assert result.log_probs[5] == pytest.approx(logits.log_softmax(-1)[tokens[7]].item(), abs=2e-4)
+    assert result.log_probs != pytest.approx(model.generate([[4, 5]], **options)[0].log_probs, abs=1e-3)
+
+    options = {"max_new_tokens": 14, "block_size": 4, "approximate_cache": kind, "threshold": 0.1, "guidance": 0.5}
+    assert model.generate(PROMPTS, batch_size=2, **options) == [model.generate([p], **options)[0] for p in PROMPTS]

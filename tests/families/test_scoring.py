@@ -63,10 +63,11 @@ def test_block_gradients_equal_those_of_the_papers_mask(make_model):
     torch.testing.assert_close(model.transformer.head.weight.grad, llama.lm_head.weight.grad, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("backend", ["cpu", "portable", "reference"])
 @pytest.mark.parametrize("changed", range(4))
-def test_a_block_never_sees_its_own_answer(make_model, changed, dtype):
-    model, tokens = make_model("block", dtype=dtype), np.arange(10, 30)
+def test_a_block_never_sees_its_own_answer(make_model, changed, backend):
+    model, tokens = make_model("block"), np.arange(10, 30)
+    model.transformer.backend = backend
     other = tokens.copy()
     other[max(1, 4 * changed) : 4 * changed + 4] += 100
     before, after = (

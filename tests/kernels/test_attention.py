@@ -1,63 +1,99 @@
+import logging
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diffusionlm_kernels.attention import attention, attention_reference
+from diffusionlm_kernels import attention as dispatch
+from diffusionlm_kernels import portable, reference
+from diffusionlm_kernels.attention import Job, attention
+from diffusionlm_kernels.errors import BackendError
 from diffusionlm_kernels.visibility import Visibility
 
 CPU = torch.device("cpu")
 
 
-def random_visibility(rng, rows, queries, keys, ranges):
-    """Overlapping, empty and distant ranges. The first is never empty."""
-    starts = rng.integers(0, keys, (rows, queries, ranges))
-    lengths = rng.integers(0, rng.choice([3, keys]) + 1, starts.shape) + (np.arange(ranges) == 0)
-    return Visibility(np.stack([starts, np.minimum(starts + lengths, keys)], -1), CPU)
-
-
-def outputs_and_gradients(function, inputs, visibility, dtype):
-    inputs = [x.to(dtype).requires_grad_() for x in inputs]
-    out = function(*inputs, visibility)
-    weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
-    with torch.no_grad():
-        untracked = function(*inputs, visibility)
-    return [x.double() for x in (out, untracked, *torch.autograd.grad(out, inputs, weights))]
-
-
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("cpu", torch.float32), ("cpu", torch.bfloat16), *(("portable", dtype) for dtype in reference.TOLERANCES)],
+)
 @given(
     seed=st.integers(0, 1000),
-    queries=st.sampled_from([1, 2, 17, 63, 64, 65, 150]),
+    queries=st.sampled_from([1, 2, 17, 31, 33, 128, 150]),
     keys=st.sampled_from([1, 5, 64, 131]),
-    heads=st.sampled_from([(1, 1), (4, 2), (3, 1), (2, 2)]),
-    size=st.sampled_from([2, 8, 24, 64]),
+    heads=st.sampled_from([(1, 1), (4, 2), (3, 1), (9, 9)]),
+    size=st.sampled_from([2, 8, 24, 40, 128]),
     ranges=st.integers(1, 3),
-    shared=st.booleans(),
-    precision=st.sampled_from([(torch.float64, 1e-10), (torch.float32, 1e-4), (torch.bfloat16, 0.05)]),
+    rows=st.sampled_from([(1, 1), (1, 2), (2, 2)]),
+    gradients=st.booleans(),
 )
-def test_agrees_with_float64_reference(seed, queries, keys, heads, size, ranges, shared, precision):
-    torch.manual_seed(seed)
-    visibility = random_visibility(np.random.default_rng(seed), 1 if shared else 2, queries, keys, ranges)
-    inputs = [torch.randn(2, queries, heads[0], size), *torch.randn(2, 2, heads[1], keys, size)]
-    inputs = [x.bfloat16() for x in inputs]
-    ours = outputs_and_gradients(attention, inputs, visibility, precision[0])
-    for got, wanted in zip(
-        ours, outputs_and_gradients(attention_reference, inputs, visibility, torch.float64), strict=True
-    ):
-        assert (got - wanted).abs().max() <= precision[1] * max(1, wanted.abs().max())
+def test_agrees_with_float64(
+    random_visibility, backend, dtype, seed, queries, keys, heads, size, ranges, rows, gradients
+):
+    visibility, shape = random_visibility(seed, rows[0], queries, keys, ranges), (rows[1], *heads, keys, size)
+    error = reference.disagreement(lambda *x: attention(*x, backend), visibility, shape, dtype, gradients, seed)
+    assert error <= reference.TOLERANCES[dtype]
 
 
 def test_reference_is_causal_attention_for_causal_ranges():
     q, k, v = torch.randn(3, 2, 4, 9, 8, dtype=torch.float64)
     causal = Visibility(np.array([[[[0, i + 1]] for i in range(9)]]), CPU)
     wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
-    torch.testing.assert_close(attention_reference(q.transpose(1, 2), k, v, causal), wanted)
+    torch.testing.assert_close(reference.attention(q.transpose(1, 2), k, v, causal), wanted)
 
 
-@pytest.mark.parametrize("tracked", [False, True])
-def test_keys_that_no_range_touches_are_never_read(tracked):
-    q, k, v = torch.randn(1, 128, 2, 8, requires_grad=tracked), *torch.randn(2, 1, 2, 1024, 8)
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_keys_that_no_range_touches_are_never_read(backend):
+    q, k, v = torch.randn(1, 128, 2, 8, requires_grad=True), *torch.randn(2, 1, 2, 1024, 8)
     k[:, :, 64:896] = v[:, :, 64:896] = torch.nan
-    visibility = Visibility(np.array([[[[0, 10], [900, 920]]] * 128]), CPU)
-    assert attention(q, k, v, visibility).isfinite().all()
+    out = attention(q, k, v, Visibility(np.array([[[[0, 10], [900, 920]]] * 128]), CPU), backend)
+    assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
+
+
+def test_large_scores_do_not_overflow():
+    q, k, v = 300 * torch.randn(1, 200, 2, 8), *torch.randn(2, 1, 2, 200, 8)
+    visibility = reference.block_training(100, 4, CPU)
+    torch.testing.assert_close(
+        attention(q, k, v, visibility), reference.attention(q, k, v, visibility), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "dtype", "size", "reason"),
+    [
+        ("triton", "cpu", torch.float32, 64, "needs a cuda device"),
+        ("cpu", "cpu", torch.float64, 64, "not torch.float64"),
+        ("triton", "cuda", torch.float16, 256, "size 256"),
+        ("flash", "cuda", torch.float32, 64, "not torch.float32"),
+        ("fast", "cpu", torch.float32, 64, "must be one of"),
+    ],
+)
+def test_a_backend_that_cannot_run_says_why(backend, device, dtype, size, reason):
+    with pytest.raises(BackendError, match=reason):
+        dispatch.resolve(backend, Job(torch.device(device), dtype, 4, 2, size, False))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(
+    ("triton", "choice"),
+    [
+        (portable.attention, "triton"),
+        (lambda q, k, v, visibility: portable.attention(q * 1.1, k, v, visibility), "flex"),
+        (lambda q, k, v, visibility: q * torch.nan + k.sum() + v.sum(), "flex"),
+        (lambda *inputs: 1 / 0, "flex"),
+    ],
+)
+def test_auto_picks_a_gpu_kernel_only_once_it_agrees(monkeypatch, caplog, triton, choice, gradients):
+    """Stand-ins play the GPU kernels, and their inputs stay on the CPU."""
+    monkeypatch.setattr(dispatch, "_load", lambda name, job: triton if name == "triton" else portable.attention)
+
+    def on_cpu(function, visibility, *settings, real=reference.disagreement):
+        return real(function, Visibility(visibility.ranges, CPU), *settings)
+
+    monkeypatch.setattr(reference, "disagreement", on_cpu)
+    caplog.set_level(logging.INFO, "diffusionlm_kernels")
+    assert dispatch.resolve.__wrapped__("auto", Job(torch.device("cuda"), torch.float32, 2, 1, 8, gradients)) == choice
+    assert f"the {choice} backend" in caplog.text
+    assert ("Not using triton" in caplog.text) == (choice != "triton")

@@ -65,7 +65,7 @@ def test_packed_product_matches_float64(outputs, inputs, narrow):
     weight = torch.randn(outputs, inputs)
     weight = weight.bfloat16().float() if narrow else weight
     packed = PackedWeight(weight)
-    assert packed.panels.dtype is (torch.bfloat16 if narrow else torch.float32)
+    assert packed.panels.itemsize == (2 if narrow else 4)
     for rows in [*range(18), 131]:
         x = torch.randn(rows, inputs)
         torch.testing.assert_close(packed.multiply(x).double(), x.double() @ weight.double().T, atol=1e-4, rtol=1e-5)

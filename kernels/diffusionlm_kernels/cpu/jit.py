@@ -2,7 +2,9 @@
 
 import functools
 import threading
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -15,7 +17,8 @@ Array = np.ndarray[Any, Any]
 
 # Sums may be reordered, so that loops vectorise, but NaN and infinity must still reach the loss.
 _FLAGS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
-helper = numba.njit(forceinline=True, **_FLAGS)
+routine = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_FLAGS)
+helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_FLAGS)
 
 _caller = threading.local()
 _launch = threading.Lock()  # Numba's portable thread pool aborts when two threads enter it
@@ -23,6 +26,8 @@ _launch = threading.Lock()  # Numba's portable thread pool aborts when two threa
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Compile `function` on first use, cached on disk, and call it with contiguous tensors for its arrays."""
+    # Numba would notice a change to the kernel's own file, but not to the routines that it inlines.
+    function.__qualname__ += f"_{_sources_digest()}"
     compiled = numba.njit(parallel=True, cache=True, **_FLAGS)(function)
 
     @functools.wraps(function)
@@ -33,19 +38,24 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
             torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that both share
             _caller.threads = threads
         with _launch:
-            compiled(*[_as_array(x) if isinstance(x, Tensor) else x for x in arguments])
+            compiled(*[as_array(x) if isinstance(x, Tensor) else x for x in arguments])
 
     return run
 
 
-def _as_array(x: Tensor) -> Array:
+@functools.cache
+def _sources_digest() -> int:
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def as_array(x: Tensor) -> Array:
     if x.requires_grad:
         x = x.detach()
     return (x.view(torch.uint16) if x.dtype is torch.bfloat16 else x).numpy()
 
 
 def load(row: Array, i: int) -> Any:
-    """`row[i]` as float32."""
+    """`row[i]` as float32. An unsigned index spares the check for a negative one."""
     raise TypeError("load runs only inside a kernel")
 
 
@@ -57,29 +67,17 @@ def store(row: Array, i: int, value: Any) -> None:
 @overload(load)
 def _load(row, i):  # type: ignore[no-untyped-def]  # Numba wants the annotations of its lambdas
     if row.dtype == numba.uint16:
-        return lambda row, i: np.uint32(np.uint32(row[i]) << np.uint32(16)).view(np.float32)
-    return lambda row, i: row[i]
+        return lambda row, i: np.uint32(np.uint32(row[np.uint64(i)]) << np.uint32(16)).view(np.float32)
+    return lambda row, i: row[np.uint64(i)]
 
 
 @overload(store)
 def _store(row, i, value):  # type: ignore[no-untyped-def]
     def narrow(row, i, value):  # type: ignore[no-untyped-def]
         bits = np.float32(value).view(np.uint32)
-        row[i] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 if value == value else 0x7FC0
+        row[np.uint64(i)] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 if value == value else 0x7FC0
 
     def plain(row, i, value):  # type: ignore[no-untyped-def]
-        row[i] = value
+        row[np.uint64(i)] = value
 
     return narrow if row.dtype == numba.uint16 else plain
-
-
-@helper
-def exp(x: Any) -> Any:
-    """e^x to float32 precision for |x| <= 87, and clamped beyond. Unlike the C library's, it vectorises."""
-    f = np.float32
-    x = min(max(x, f(-87)), f(87))
-    n = np.floor(x * f(1.4426950408889634) + f(0.5))
-    r = x - n * f(0.6931471805599453)
-    tail = f(1 / 24) + r * (f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040)))
-    series = f(1) + r * (f(1) + r * (f(0.5) + r * (f(1 / 6) + r * tail)))
-    return series * np.int32((np.int32(n) + np.int32(127)) << np.int32(23)).view(np.float32)

@@ -3,7 +3,8 @@
 import numpy as np
 from numba import prange
 
-from diffusionlm_kernels.cpu.jit import Array, exp, helper, kernel, load, store
+from diffusionlm_kernels.cpu.jit import Array, helper, kernel, load, store
+from diffusionlm_kernels.cpu.vector import exp
 
 f32 = np.float32
 

@@ -1,0 +1,54 @@
+"""The matrix product under both the packed linear layer and attention."""
+
+from diffusionlm_kernels.cpu.jit import Array, helper, load, routine
+from diffusionlm_kernels.cpu.vector import ROWS, prefetch, read, splat, write
+
+View = tuple[Array, int, int]
+"""A flat array, where a matrix starts in it, and the distance between that matrix's rows."""
+
+
+@routine
+def product(a: View, a_step: int, b: View, c: View, rows: int, depth: int, add: bool, ahead: int) -> None:
+    """C = A B, or C += A B, for A [rows, depth] whose columns are `a_step` apart, and B and C one vector wide.
+
+    If `ahead` is not zero, as much memory as B fills is fetched from that far beyond it, spread over the
+    whole product so that memory and arithmetic overlap.
+    """
+    pace = b[2] // max(1, (rows + ROWS - 1) // ROWS) if ahead else 0
+    row = 0
+    while row < rows:
+        a_rows, c_rows = (a[0], a[1] + row * a[2], a[2]), (c[0], c[1] + row * c[2], c[2])
+        fetch = b[1] + ahead + row // ROWS * pace * depth
+        if rows - row >= ROWS:
+            row += _tile(ROWS, a_rows, a_step, b, c_rows, depth, add, fetch, pace)
+        elif rows - row >= 3:
+            row += _tile(3, a_rows, a_step, b, c_rows, depth, add, fetch, pace)
+        else:
+            row += _tile(1, a_rows, a_step, b, c_rows, depth, add, fetch, pace)
+
+
+@helper
+def _tile(count: int, a: View, a_step: int, b: View, c: View, depth: int, add: bool, fetch: int, pace: int) -> int:
+    """The first `count` rows. Inlined with a constant count, the sums for the other rows are compiled away."""
+    values, at, gap = a
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = splat(0)
+    for k in range(depth):
+        if pace:
+            prefetch(b[0], fetch + k * pace)
+        vector, i = read(b[0], b[1] + k * b[2]), at + k * a_step
+        s0 = s0 + splat(load(values, i)) * vector
+        if count > 1:
+            s1 = s1 + splat(load(values, i + gap)) * vector
+            s2 = s2 + splat(load(values, i + 2 * gap)) * vector
+        if count > 3:
+            s3 = s3 + splat(load(values, i + 3 * gap)) * vector
+        if count > 4:
+            s4 = s4 + splat(load(values, i + 4 * gap)) * vector
+            s5 = s5 + splat(load(values, i + 5 * gap)) * vector
+            s6 = s6 + splat(load(values, i + 6 * gap)) * vector
+            s7 = s7 + splat(load(values, i + 7 * gap)) * vector
+    sums = s0, s1, s2, s3, s4, s5, s6, s7
+    for row in range(count):
+        i = c[1] + row * c[2]
+        write(c[0], i, sums[row] + read(c[0], i) if add else sums[row])
+    return count
