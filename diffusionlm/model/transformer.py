@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from diffusionlm.model.config import TransformerConfig
 from diffusionlm_kernels.attention import Job, attention, resolve
 from diffusionlm_kernels.errors import BackendError
 from diffusionlm_kernels.layer import Slots, rms_norm, rotate_heads, swiglu
-from diffusionlm_kernels.linear import Linear
+from diffusionlm_kernels.linear import Linear, prefers_packed
 from diffusionlm_kernels.visibility import Visibility
 
 Attend = Callable[[Tensor, Tensor, Tensor, Visibility], Tensor]
@@ -75,7 +76,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self.embedding = None if config.tied_head else nn.Parameter(torch.empty(config.vocab_size, config.width))
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.layers: Any = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.Parameter(torch.ones(config.width))
         self.head = Linear(config.width, config.vocab_size)
         self.gradient_checkpointing = False
@@ -142,6 +143,11 @@ class Transformer(nn.Module):
         angles = positions[..., None].to(torch.promote_types(embeddings.dtype, torch.float32)) * self._frequencies
         cos, sin = angles.cos(), angles.sin()
         x, attend = embeddings.flatten(0, 1), partial(self._attention, backend=self.backend)
+        if cache is not None and prefers_packed(x) and self._can_fuse():
+            x = self._fused_layers(embeddings, cache, (cos, sin), positions, visibility)
+            if outputs is not None:
+                x = x.view(*embeddings.shape)[:, -outputs.tail :].flatten(0, 1)[outputs.index]
+            return rms_norm(x, self.norm, self.config.norm_eps).to(embeddings.dtype)
         for depth, layer in enumerate(self.layers):
             slots = None if cache is None else Slots(*cache.layers[depth], positions)
             inputs = x, cos, sin, attend, visibility, slots, outputs if depth == self.config.layers - 1 else None
@@ -150,6 +156,23 @@ class Transformer(nn.Module):
             else:
                 x = layer(*inputs)
         return rms_norm(x, self.norm, self.config.norm_eps)
+
+    def _can_fuse(self) -> bool:
+        config = self.config
+        widths = config.width, 2 * config.mlp_width, (config.heads + 2 * config.key_heads) * config.head_size
+        return self.backend in ("auto", "cpu") and math.gcd(*widths) % 32 == 0
+
+    def _fused_layers(
+        self, x: Tensor, cache: KVCache, rope: tuple[Tensor, Tensor], positions: Tensor, visibility: Visibility
+    ) -> Tensor:
+        """The same as calling each `Layer`, for a small decoding pass on the CPU."""
+        from diffusionlm_kernels.cpu.decoding import LayerWeights, run_layers
+
+        weights = [
+            LayerWeights(m.attention_norm, m.qkv.pack(), m.out.pack(), m.mlp_norm, m.gate_up.pack(), m.down.pack())
+            for m in self.layers
+        ]
+        return run_layers(x, weights, cache.buffer, rope, positions, visibility.ranges, self.config.norm_eps)
 
 
 def _rope_frequencies(config: TransformerConfig) -> Tensor:

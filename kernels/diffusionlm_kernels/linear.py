@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from diffusionlm_kernels.cpu.linear import PackedWeight
 
 # Beyond this many rows BLAS catches up, and sooner where it has bfloat16 instructions.
-_MOST_PACKED_ROWS = {torch.float32: 128, torch.bfloat16: 32}
+_MOST_PACKED_ROWS = {torch.float32: 160, torch.bfloat16: 32}
 
 
 class Linear(nn.Module):
     """x W^T for x [rows, inputs], with no bias. The weight starts uninitialised.
 
     Under `torch.inference_mode` on the CPU, few rows are multiplied by a packed copy of the weight. The copy
-    is dropped by any other call, and by any change that PyTorch tracks.
+    is dropped by a call that tracks gradients, and by any change that PyTorch tracks.
     """
 
     def __init__(self, inputs: int, outputs: int) -> None:
@@ -29,14 +29,21 @@ class Linear(nn.Module):
         self._packed_from = (0, 0)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if not has_cpu_kernel(x) or not torch.is_inference_mode_enabled():
+        if prefers_packed(x):
+            return self.pack().multiply(x).to(x.dtype)
+        if torch.is_grad_enabled():
             self.packed = None  # fused optimisers change weights without counting a version
-        elif x.shape[0] <= _MOST_PACKED_ROWS[x.dtype]:
-            source = weight.data_ptr(), 0 if weight.is_inference() else weight._version
-            if self.packed is None or self._packed_from != source:
-                from diffusionlm_kernels.cpu.linear import PackedWeight  # a GPU job never loads Numba
+        return F.linear(x, self.weight)
 
-                self.packed, self._packed_from = PackedWeight(weight), source
-            return self.packed.multiply(x).to(x.dtype)
-        return F.linear(x, weight)
+    def pack(self) -> "PackedWeight":
+        weight = self.weight
+        source = weight.data_ptr(), 0 if weight.is_inference() else weight._version
+        if self.packed is None or self._packed_from != source:
+            from diffusionlm_kernels.cpu.linear import PackedWeight  # a GPU job never loads Numba
+
+            self.packed, self._packed_from = PackedWeight(weight), source
+        return self.packed
+
+
+def prefers_packed(x: Tensor) -> bool:
+    return has_cpu_kernel(x) and torch.is_inference_mode_enabled() and x.shape[0] <= _MOST_PACKED_ROWS[x.dtype]

@@ -229,3 +229,12 @@ def test_approximate_caches_reuse_the_keys_of_each_blocks_first_pass(models, den
 
     options = {"max_new_tokens": 14, "block_size": 4, "approximate_cache": kind, "threshold": 0.1, "guidance": 0.5}
     assert model.generate(PROMPTS, batch_size=2, **options) == [model.generate([p], **options)[0] for p in PROMPTS]
+
+
+@pytest.mark.parametrize("backend", ["portable", "reference"])
+def test_the_fused_cpu_pass_equals_the_layers_under_other_backends(make_model, backend):
+    model, options = make_model("block"), {"max_new_tokens": 12, "tokens_per_step": 2, "details": True}
+    fused = model.generate(PROMPTS, **options)
+    model.transformer.backend = backend
+    for got, wanted in zip(fused, model.generate(PROMPTS, **options), strict=True):
+        assert (got.token_ids, got.log_probs) == (wanted.token_ids, pytest.approx(wanted.log_probs, abs=1e-4))

@@ -30,7 +30,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(q: Tensor, k: Tensor, v: Tensor, ranges: Array) -> tuple[Tensor, Array]:
         out, log_totals = torch.empty_like(q), np.empty((*q.shape[:3], 1), np.float32)
-        _forward(q, k, v, ranges, out, log_totals, torch.get_num_threads())
+        forward(q, k, v, ranges, out, log_totals, torch.get_num_threads())
         return out, log_totals
 
     @staticmethod
@@ -45,19 +45,19 @@ class _Attention(torch.autograd.Function):
         heads, threads, size = k.shape[0] * k.shape[1], torch.get_num_threads(), k.shape[3]
         shares = 1 if heads >= 8 * threads else min(8, threads // int(np.gcd(heads, threads)))
         dq, d_kv = torch.empty_like(q), torch.zeros(shares, 2, *k.shape[:3], size + -size % WIDTH)
-        _backward(q, k, v, ctx.ranges, out, ctx.log_totals, d_out.contiguous(), dq, d_kv)
+        backward(q, k, v, ctx.ranges, out, ctx.log_totals, d_out.contiguous(), dq, d_kv)
         dk, dv = (d_kv.sum(0) if shares > 1 else d_kv[0])[..., :size].to(k.dtype)
         return dq, dk, dv, None
 
 
 @kernel
-def _forward(q: Array, k: Array, v: Array, ranges: Array, out: Array, log_totals: Array, workers: int) -> None:
+def forward(q: Array, k: Array, v: Array, ranges: Array, out: Array, log_totals: Array, workers: int) -> None:
     for worker in prange(workers):
         _forward_tiles(q, k, v, ranges, out, log_totals, np.int64(worker), workers)
 
 
 @kernel
-def _backward(
+def backward(
     q: Array, k: Array, v: Array, ranges: Array, out: Array, log_totals: Array, d_out: Array, dq: Array, d_kv: Array
 ) -> None:
     for job in prange(len(d_kv) * k.shape[0] * k.shape[1]):

@@ -3,7 +3,8 @@
 import functools
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +25,29 @@ _caller = threading.local()
 _launch = threading.Lock()  # Numba's portable thread pool aborts when two threads enter it
 
 
-def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile `function` on first use, cached on disk, and call it with contiguous tensors for its arrays."""
-    # Numba would notice a change to the kernel's own file, but not to the routines that it inlines.
-    function.__qualname__ += f"_{_sources_digest()}"
-    compiled = numba.njit(parallel=True, cache=True, **_FLAGS)(function)
+@contextmanager
+def launching() -> Iterator[int]:
+    """Hold the thread pool, with as many threads as torch uses, and yield that number."""
+    threads = torch.get_num_threads()
+    if getattr(_caller, "threads", None) != threads:
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that both share
+        _caller.threads = threads
+    with _launch:
+        yield threads
 
-    @functools.wraps(function)
-    def run(*arguments: Any) -> None:
-        threads = torch.get_num_threads()
-        if getattr(_caller, "threads", None) != threads:
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-            torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that both share
-            _caller.threads = threads
-        with _launch:
-            compiled(*[as_array(x) if isinstance(x, Tensor) else x for x in arguments])
 
-    return run
+class kernel:
+    """Compiles a function on first use, cached on disk. Call it with contiguous tensors for its arrays."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        # Numba would notice a change to the kernel's own file, but not to the routines that it inlines.
+        function.__qualname__ += f"_{_sources_digest()}"
+        self.compiled = numba.njit(parallel=True, cache=True, **_FLAGS)(function)
+
+    def __call__(self, *arguments: Any) -> None:
+        with launching():
+            self.compiled(*[as_array(x) if isinstance(x, Tensor) else x for x in arguments])
 
 
 @functools.cache

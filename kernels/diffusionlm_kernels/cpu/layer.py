@@ -45,6 +45,14 @@ def rms_norm_backward(d_out: Array, x: Array, weight: Array, eps: float, dx: Arr
 
 
 @kernel
+def convert(x: Array, out: Array) -> None:
+    for n in prange(len(x)):
+        row, result = x[n], out[n]
+        for i in range(len(row)):
+            store(result, i, load(row, i))
+
+
+@kernel
 def swiglu(x: Array, out: Array) -> None:
     width = out.shape[1]
     for n in prange(len(x)):

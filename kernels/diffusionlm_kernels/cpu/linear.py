@@ -28,24 +28,23 @@ class PackedWeight:
         self.panels = as_array(halves.permute((0, 3, 2, 1) if exact else (0, 3, 1, 2)).reshape(-1))
 
     def multiply(self, x: Tensor) -> Tensor:
-        """[rows, inputs] to float32 [rows, outputs]. A row's result does not depend on the other rows."""
+        """[rows, inputs] to float32 [rows, outputs]."""
         rows, inputs = x.shape
         if inputs != self.inputs:
             raise ValueError(f"rows of width {inputs} do not fit a weight of width {self.inputs}")
         out = torch.empty(rows, len(self.panels) // inputs)
-        _multiply(x.float().contiguous(), self.panels, out)
+        multiply(x.float().contiguous(), self.panels, out, False)
         return out[:, : self.outputs] if self.outputs % WIDTH else out
 
 
 @kernel
-def _multiply(x: Array, panels: Array, out: Array) -> None:
-    (rows, inputs), outputs = x.shape, out.shape[1]
-    values, results = x.reshape(-1), out.reshape(-1)
-    for panel in prange(outputs // WIDTH):
-        _panel(values, panels, results, rows, inputs, outputs, np.int64(panel) * WIDTH)
+def multiply(x: Array, panels: Array, out: Array, add: bool) -> None:
+    for panel in prange(out.shape[1] // WIDTH):
+        _panel(x, panels, out, np.int64(panel) * WIDTH, add)
 
 
 @helper
-def _panel(x: Array, panels: Array, out: Array, rows: int, inputs: int, outputs: int, column: int) -> None:
-    weights = panels, column * inputs, WIDTH
-    product((x, 0, inputs), 1, weights, (out, column, outputs), rows, inputs, False, inputs * WIDTH)
+def _panel(x: Array, panels: Array, out: Array, column: int, add: bool) -> None:
+    (rows, inputs), outputs = x.shape, out.shape[1]
+    weights, results = (panels, column * inputs, WIDTH), (out.reshape(-1), column, outputs)
+    product((x.reshape(-1), 0, inputs), 1, weights, results, rows, inputs, add, inputs * WIDTH)

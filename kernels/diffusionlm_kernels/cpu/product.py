@@ -24,7 +24,7 @@ def product(a: View, a_step: int, b: View, c: View, rows: int, depth: int, add: 
         elif rows - row >= 3:
             row += _tile(3, a_rows, a_step, b, c_rows, depth, add, fetch, pace)
         else:
-            row += _tile(1, a_rows, a_step, b, c_rows, depth, add, fetch, pace)
+            row += _row(a_rows, a_step, b, c_rows, depth, add)
 
 
 @helper
@@ -37,9 +37,8 @@ def _tile(count: int, a: View, a_step: int, b: View, c: View, depth: int, add: b
             prefetch(b[0], fetch + k * pace)
         vector, i = read(b[0], b[1] + k * b[2]), at + k * a_step
         s0 = s0 + splat(load(values, i)) * vector
-        if count > 1:
-            s1 = s1 + splat(load(values, i + gap)) * vector
-            s2 = s2 + splat(load(values, i + 2 * gap)) * vector
+        s1 = s1 + splat(load(values, i + gap)) * vector
+        s2 = s2 + splat(load(values, i + 2 * gap)) * vector
         if count > 3:
             s3 = s3 + splat(load(values, i + 3 * gap)) * vector
         if count > 4:
@@ -52,3 +51,21 @@ def _tile(count: int, a: View, a_step: int, b: View, c: View, depth: int, add: b
         i = c[1] + row * c[2]
         write(c[0], i, sums[row] + read(c[0], i) if add else sums[row])
     return count
+
+
+@helper
+def _row(a: View, a_step: int, b: View, c: View, depth: int, add: bool) -> int:
+    """One row, which is bound by memory. Reading B as four streams keeps more of it in flight."""
+    s0 = s1 = s2 = s3 = splat(0)
+    quarter = depth // 4
+    for k in range(quarter):
+        i, j, a_gap, b_gap = a[1] + k * a_step, b[1] + k * b[2], quarter * a_step, quarter * b[2]
+        s0 = s0 + splat(load(a[0], i)) * read(b[0], j)
+        s1 = s1 + splat(load(a[0], i + a_gap)) * read(b[0], j + b_gap)
+        s2 = s2 + splat(load(a[0], i + 2 * a_gap)) * read(b[0], j + 2 * b_gap)
+        s3 = s3 + splat(load(a[0], i + 3 * a_gap)) * read(b[0], j + 3 * b_gap)
+    for k in range(4 * quarter, depth):
+        s0 = s0 + splat(load(a[0], a[1] + k * a_step)) * read(b[0], b[1] + k * b[2])
+    total = s0 + s1 + s2 + s3
+    write(c[0], c[1], total + read(c[0], c[1]) if add else total)
+    return 1

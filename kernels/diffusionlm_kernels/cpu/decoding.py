@@ -1,0 +1,62 @@
+"""A decoding pass through all layers, calling the kernels on arrays that are allocated once.
+
+Streaming the weights evicts the interpreter from the processor's caches, so going through modules and tensors
+for each small operation would cost as much as the products do.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusionlm_kernels.cpu import attention, layer, linear
+from diffusionlm_kernels.cpu.jit import Array, as_array, launching
+
+
+class LayerWeights(NamedTuple):
+    attention_norm: Tensor
+    qkv: linear.PackedWeight
+    out: linear.PackedWeight
+    mlp_norm: Tensor
+    gate_up: linear.PackedWeight
+    down: linear.PackedWeight
+
+
+def run_layers(
+    x: Tensor,
+    layers: Sequence[LayerWeights],
+    cache: Tensor,
+    rope: tuple[Tensor, Tensor],
+    slots: Tensor,
+    ranges: Array,
+    eps: float,
+) -> Tensor:
+    """From embeddings [rows, tokens, width] to the last layer's float32 output [rows * tokens, width].
+
+    `cache` is [layers, 2, rows, key heads, capacity, head size]. Each weight's outputs must fill whole vectors.
+    """
+    (rows, tokens, _), size = x.shape, cache.shape[5]
+    result = x.flatten(0, 1).to(torch.float32, copy=True)
+    stream, cached, cos, sin, index = map(as_array, (result, cache, *rope, slots))
+    first = layers[0]
+    widths = first.qkv.inputs, first.qkv.outputs, first.out.inputs, first.gate_up.outputs, first.down.inputs
+    normed, qkv, mixed, gate_up, gated = (np.empty((rows * tokens, width), np.float32) for width in widths)
+    stored = qkv if cached.dtype == qkv.dtype else np.empty_like(qkv, cached.dtype)  # in the cache's precision
+    all_heads, mixed_heads = stored.reshape(rows, tokens, -1, size), mixed.reshape(rows, tokens, -1, size)
+    q, log_totals = np.empty_like(mixed_heads, cached.dtype), np.empty((*mixed_heads.shape[:3], 1), np.float32)
+    with launching() as threads:
+        for weights, (k, v) in zip(layers, cached, strict=True):
+            layer.rms_norm.compiled(stream, as_array(weights.attention_norm), eps, normed)
+            linear.multiply.compiled(normed, weights.qkv.panels, qkv, False)
+            if stored is not qkv:
+                layer.convert.compiled(qkv, stored)
+            layer.rotate_heads.compiled(all_heads, cos, sin, index, q, k, v, False)
+            attention.forward.compiled(q, k, v, ranges, mixed_heads, log_totals, threads)
+            linear.multiply.compiled(mixed, weights.out.panels, stream, True)
+            layer.rms_norm.compiled(stream, as_array(weights.mlp_norm), eps, normed)
+            linear.multiply.compiled(normed, weights.gate_up.panels, gate_up, False)
+            layer.swiglu.compiled(gate_up, gated)
+            linear.multiply.compiled(gated, weights.down.panels, stream, True)
+    return result
