@@ -69,11 +69,23 @@ class Canvas:
         self._open_block(row, start)
         return row
 
+    def pass_end(self, row: Row) -> int:
+        """The next pass feeds the positions from `row.cached` up to this one."""
+        if self.options.approximate_cache == "dual" and row.block_step:
+            return row.block.stop
+        return self.family.visible_end(row.block.stop - 1 - self.family.shift, len(row.tokens))
+
     def advance(self, row: Row) -> None:
-        """After a pass: settle what can no longer change, then stop, open the next block, or carry on."""
+        """After a pass: note what the cache now holds, then stop, open the next block, or carry on."""
         row.passes += 1
         row.block_step += 1
-        if self.options.revision is not None and row.masks():
+        row.cached = self.family.final_end(row.block.start) if self.options.cache else 0
+        self._settle(row)
+        if self.options.approximate_cache and row.block_step:  # a block's first pass refreshes every key
+            row.cached = row.block.start
+
+    def _settle(self, row: Row) -> None:
+        if self.options.revision is not None and not all(position in row.revealed for position in row.block):
             return
         while row.settled in row.revealed:
             if row.tokens[row.settled] in self.stop_ids:

@@ -17,30 +17,32 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from diffusionlm.decoding.draws import uniforms
+from diffusionlm.decoding.draws import stream_key, uniforms
 from diffusionlm.decoding.options import SamplingOptions
-from diffusionlm.decoding.row import Row
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """What one pass proposes. `logits` and `tokens` have an entry for each mask; `spread` lays such values out."""
+    """What one pass proposes. The first three fields have an entry for each prediction; `spread` lays those out."""
 
-    rows: list[Row]
     logits: Tensor
     tokens: Tensor
-
-    @cached_property
-    def masked(self) -> Tensor:
-        return self._grid([[p not in row.revealed for p in row.block] for row in self.rows], False)
+    cells: Tensor
+    masked: Tensor
+    past_log_probs: Tensor
+    """Under `revision`, the log-probability with which each visible token was revealed, and -inf elsewhere."""
+    keys: Tensor
+    scheduled: Tensor
+    """[rows, 1]: under `steps`, the masks that should be left after this pass."""
 
     def spread(self, values: Tensor) -> Tensor:
-        """From [masks] to [rows, positions], with zero where there is no mask."""
-        return values.new_zeros(self.masked.shape).masked_scatter_(self.masked, values)
+        """From [predictions] to [rows, positions], with zero where there is no mask."""
+        grid = values.new_zeros(self.masked.numel()).scatter_(0, self.cells, values)
+        return grid.view_as(self.masked).masked_fill_(~self.masked, 0)
 
     @cached_property
     def log_probs(self) -> Tensor:
-        """[masks, vocabulary], before temperature and truncation."""
+        """[predictions, vocabulary], before temperature and truncation."""
         return self.logits.log_softmax(-1)
 
     @cached_property
@@ -61,18 +63,9 @@ class Proposal:
     def entropy(self) -> Tensor:
         return self.spread(-(self.log_probs.exp() * self.log_probs.clamp(min=-1e4)).sum(-1))
 
-    @cached_property
-    def past_log_probs(self) -> Tensor:
-        """The log-probability with which each visible token was revealed, and -inf elsewhere."""
-        return self._grid([row.log_probs(row.block) for row in self.rows], -math.inf)
-
     def uniform(self, purpose: str) -> Tensor:
         """Numbers in (0, 1) from each row's own stream, new at each pass and for each purpose."""
-        return uniforms([row.stream(purpose) for row in self.rows], self.masked.shape[1], self.logits.device)
-
-    def _grid(self, rows: list[list[bool]] | list[list[float]], fill: float) -> Tensor:
-        width = max(map(len, rows))
-        return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows], device=self.logits.device)
+        return uniforms(self.keys ^ stream_key(purpose), self.masked.shape[1])
 
 
 Ranking = Callable[[Proposal], Tensor]
@@ -98,11 +91,6 @@ def masks_left(schedule: str, size: int, step: int, steps: int) -> int:
     if steps > size:  # only with revision
         return size - size * step // steps
     return size - step * (size // steps) - min(step, size % steps)
-
-
-def _scheduled(schedule: str, proposal: Proposal, place: Tensor) -> Tensor:
-    left = [[masks_left(schedule, len(row.block), row.block_step + 1, row.block_steps)] for row in proposal.rows]
-    return place < proposal.masked.sum(-1, keepdim=True) - torch.tensor(left, device=place.device)
 
 
 def _factor(factor: float, proposal: Proposal, place: Tensor) -> Tensor:
@@ -178,7 +166,7 @@ def _quota(options: SamplingOptions) -> Quota:
     if options.quota is not None:
         return options.quota
     if options.steps is not None:
-        return partial(_scheduled, options.schedule)
+        return lambda proposal, place: place < proposal.masked.sum(-1, keepdim=True) - proposal.scheduled
     if options.factor is not None:
         return partial(_factor, options.factor)
     if options.entropy_bound is not None:

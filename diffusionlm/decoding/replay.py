@@ -1,41 +1,29 @@
-"""Running the model for one decoding pass: directly, or on a GPU by replaying a CUDA graph."""
+"""Running a pass on a GPU by replaying a CUDA graph."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from diffusionlm.families.base import Ints
+from diffusionlm.decoding.denoise import Denoiser
+from diffusionlm.decoding.layout import Inputs
 from diffusionlm.model.cache import KVCache
-from diffusionlm.model.transformer import Outputs, Transformer
 from diffusionlm_kernels.visibility import Visibility
 
 log = logging.getLogger(__name__)
 
-_MOST_TOKENS = 1024  # a larger pass is bound by arithmetic, not by launches
+MOST_TOKENS = 1024  # a larger pass is bound by arithmetic, not by launches
 _SIGHTINGS = 3  # a shape is captured once it has come this often; a prompt's comes once
 
 
-class Pass(NamedTuple):
-    """The inputs of a pass, on the host. `tail` and `index` are as in `Outputs`."""
-
-    tokens: Ints
-    positions: Ints
-    ranges: Ints
-    tail: int
-    wanted: Ints
-
-
-def run_pass(transformer: Transformer, inputs: Pass, cache: KVCache) -> Tensor:
-    device = transformer.device
-    tokens, positions, wanted = (
-        torch.from_numpy(x).to(device) for x in (inputs.tokens, inputs.positions, inputs.wanted)
-    )
-    visibility = Visibility(inputs.ranges, device)
-    return transformer(transformer.embed(tokens), positions, visibility, cache, Outputs(inputs.tail, wanted))
+def run_directly(denoiser: Denoiser, inputs: Inputs[np.ndarray], tail: int, cache: KVCache) -> Tensor:
+    device = cache.buffer.device
+    tensors = Inputs(*[torch.from_numpy(array).to(device) for array in inputs])
+    return denoiser(tensors, Visibility(inputs.ranges, device), tail, cache)
 
 
 def capture(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -52,7 +40,7 @@ def capture(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 class Replayer:
-    """`run_pass` with a graph for each recurring shape. A graph reads all of its inputs from one buffer.
+    """`run_directly` for static inputs, with a graph for each shape that recurs.
 
     A pass can be run twice with no further effect, so each new graph is checked against a direct run.
     """
@@ -61,36 +49,34 @@ class Replayer:
         self.enabled = True
         self._cache: Tensor | None = None
         self._seen = Counter[Any]()
-        self._graphs: dict[Any, tuple[Tensor, Callable[[], Tensor]]] = {}
+        self._graphs: dict[Any, tuple[Inputs[Tensor], Callable[[], Tensor]]] = {}
 
-    def __call__(self, transformer: Transformer, inputs: Pass, cache: KVCache) -> Tensor:
+    def __call__(self, denoiser: Denoiser, inputs: Inputs[np.ndarray], tail: int, cache: KVCache) -> Tensor:
         if self._cache is None or self._cache.untyped_storage() is not cache.buffer.untyped_storage():
             self._cache, self._seen, self._graphs = cache.buffer, Counter(), {}  # graphs hold the old addresses
-        rows, width = inputs.tokens.shape
-        key = cache.buffer.data_ptr(), rows, width
+        key = cache.buffer.data_ptr(), inputs.tokens.shape, inputs.masked.shape
         self._seen[key] += 1
-        if not self.enabled or self._seen[key] < _SIGHTINGS or rows * width > _MOST_TOKENS:
-            return run_pass(transformer, inputs, cache)
-        columns = [inputs.tokens, inputs.positions, inputs.ranges[..., 0, 0], inputs.ranges[..., 0, 1]]
-        packed = torch.stack([torch.from_numpy(column) for column in columns], dim=-1)
-        row, column = divmod(inputs.wanted, inputs.tail)
-        wanted = torch.from_numpy((row + 1) * width - inputs.tail + column).to(transformer.device)
+        if self.enabled and self._seen[key] == _SIGHTINGS:
+            self._capture(key, denoiser, inputs, tail, cache)
         if key not in self._graphs:
-            buffer = packed.to(transformer.device, copy=True)
+            return run_directly(denoiser, inputs, tail, cache)
+        buffers, replay = self._graphs[key]
+        for buffer, array in zip(buffers, inputs, strict=True):
+            buffer.copy_(torch.from_numpy(array), non_blocking=True)
+        return replay()
 
-            def static() -> Tensor:
-                visibility = Visibility(inputs.ranges, buffer.device, on_device=buffer[:, :, None, 2:].int())
-                return transformer(transformer.embed(buffer[..., 0]), buffer[..., 1].contiguous(), visibility, cache)
+    def _capture(self, key: Any, denoiser: Denoiser, inputs: Inputs[np.ndarray], tail: int, cache: KVCache) -> None:
+        device = cache.buffer.device
+        buffers = Inputs(*[torch.from_numpy(array).to(device, copy=True) for array in inputs])
 
-            direct = static()
-            try:
-                replay = capture(static)
-                torch.testing.assert_close(replay()[wanted], direct[wanted], atol=1e-2, rtol=1e-2)
-            except (RuntimeError, AssertionError) as error:
-                log.warning("Decoding without CUDA graphs: %s", error)
-                self.enabled = False
-                return run_pass(transformer, inputs, cache)
-            self._graphs[key] = buffer, replay
-        buffer, replay = self._graphs[key]
-        buffer.copy_(packed)
-        return replay()[wanted]
+        def static() -> Tensor:
+            return denoiser(buffers, Visibility(inputs.ranges, device, buffers.ranges.int()), tail, cache)
+
+        direct = static()
+        try:
+            replay = capture(static)
+            torch.testing.assert_close(replay(), direct, atol=1e-2, rtol=0)
+            self._graphs[key] = buffers, replay
+        except (RuntimeError, AssertionError) as error:
+            log.warning("Decoding without CUDA graphs: %s", error)
+            self.enabled, self._graphs = False, {}

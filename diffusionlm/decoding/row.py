@@ -46,11 +46,8 @@ class Row:
     settled: int = 0
     """The tokens are final before this position."""
     revealed: dict[int, tuple[int, float]] = field(default_factory=dict)
-    """The pass and log-probability at each revealed position."""
+    """The pass at each revealed position and, under `details` or `revision`, the log-probability."""
     completion: Completion | None = None
-
-    def masks(self) -> list[int]:
-        return [position for position in self.block if position not in self.revealed]
 
     def stream(self, *purpose: object) -> int:
         return stream_key(self.key, self.passes, purpose)

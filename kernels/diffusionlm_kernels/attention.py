@@ -51,6 +51,9 @@ class Job(NamedTuple):
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, backend: str = "auto") -> Tensor:
+    low, high = visibility.shared("extent", lambda: (visibility.ranges.min(), visibility.ranges.max()))
+    if low < 0 or high > k.shape[2] or visibility.ranges.shape[1] != q.shape[1]:  # the kernels check no index
+        raise ValueError(f"the ranges do not fit {q.shape[1]} queries and {k.shape[2]} keys")
     job = Job(q.device, q.dtype, q.shape[2], k.shape[1], q.shape[3], torch.is_grad_enabled())
     return _load(resolve(backend, job), job)(q, k, v, visibility)
 

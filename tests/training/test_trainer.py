@@ -144,3 +144,14 @@ def test_bad_options_are_named_and_leave_no_run(run, tmp_path, options, named):
     with pytest.raises(InputError, match=named):
         run(**options)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("options", [{"attention": "portable"}, {"attention": "reference"}, {"compile": True}])
+def test_backends_and_compiling_change_no_update(run, weights, monkeypatch, options):
+    """Compiling traces the whole layer here, but generates no C++, which would need a compiler and a minute."""
+    traced, real = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f: real(f, backend=lambda graph, inputs: traced.append(graph) or graph)
+    )
+    torch.testing.assert_close(weights(run("other", **options)), weights(run("default")), **ROUNDING)
+    assert bool(traced) == ("compile" in options)

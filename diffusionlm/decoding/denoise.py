@@ -1,0 +1,54 @@
+"""The device's part of a pass: the model, the token draws and the remasking rules.
+
+It never waits for the device, and its shapes are those of its inputs, so a GPU can replay it as a graph.
+"""
+
+import torch
+from torch import Tensor
+
+from diffusionlm.decoding.canvas import Canvas
+from diffusionlm.decoding.draws import draw_tokens, substreams
+from diffusionlm.decoding.layout import Inputs
+from diffusionlm.decoding.remasking import Proposal, Remasking
+from diffusionlm.model.cache import KVCache
+from diffusionlm.model.transformer import Outputs, Transformer
+from diffusionlm_kernels.visibility import Visibility
+
+KEEP, REMASK = -1, -2
+
+
+class Denoiser:
+    def __init__(self, transformer: Transformer, canvas: Canvas) -> None:
+        self.transformer, self.canvas = transformer, canvas
+        self.remasking = Remasking(canvas.options)
+
+    def __call__(self, inputs: Inputs[Tensor], visibility: Visibility, tail: int, cache: KVCache) -> Tensor:
+        """[2, *grid] in float64: each position's new token, or KEEP or REMASK; and its log-probability if needed."""
+        options, revising = self.canvas.options, self.remasking.revision is not None
+        logits, block = self._logits(inputs, visibility, tail, cache), inputs.masked.shape[1]
+        tokens = draw_tokens(logits, options, lambda: substreams(inputs.keys, block).flatten()[inputs.cells])
+        proposal = Proposal(
+            logits, tokens, inputs.cells, inputs.masked, inputs.past_log_probs, inputs.keys, inputs.scheduled
+        )
+        # A block of one position needs no ranking.
+        reveal, remask = self.remasking.choose(proposal) if block > 1 or revising else (inputs.masked, None)
+        changes = proposal.spread(tokens).double().masked_fill_(~reveal, KEEP)
+        if remask is not None:
+            changes.masked_fill_(remask, REMASK)
+        log_probs = proposal.spread(proposal.drawn_log_probs).double() if revising or options.details else 0 * changes
+        return torch.stack([changes, log_probs])
+
+    def _logits(self, inputs: Inputs[Tensor], visibility: Visibility, tail: int, cache: KVCache) -> Tensor:
+        transformer, canvas = self.transformer, self.canvas
+        embeddings = transformer.embed(inputs.tokens)
+        hidden = transformer(embeddings, inputs.positions, visibility, cache, Outputs(tail, inputs.wanted))
+        if canvas.options.guidance:  # the head is linear, so guiding the states guides the logits
+            prompted, unprompted = hidden.chunk(2)
+            hidden = torch.lerp(unprompted, prompted, 1 + canvas.options.guidance)
+        logits = transformer.head(hidden).to(torch.promote_types(hidden.dtype, torch.float32))
+        if canvas.family.mask_id is not None:
+            logits[:, canvas.family.mask_id].fill_(-torch.inf)
+        if canvas.options.min_new_tokens or canvas.suffix:
+            for token in canvas.stop_ids:
+                logits[:, token].masked_fill_(inputs.early, -torch.inf)
+        return logits
