@@ -1,5 +1,6 @@
 """The command line. Nothing here imports torch, so help and bad options answer at once."""
 
+import io
 import logging
 import os
 import sys
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _overview(arguments)
         name = arguments[0]
         options, as_json = parse(name, arguments[1:])
-        _log_to_stderr()
+        _set_up_output()
         from diffusionlm.cli.commands import COMMANDS
 
         COMMANDS[name](options, as_json)
@@ -73,6 +74,8 @@ def _recipe(path: Path, parser: jsonargparse.ArgumentParser) -> jsonargparse.Nam
         settings = yaml.load(text, yaml.BaseLoader) or {}
         if not isinstance(settings, dict):
             raise InputError("expected lines of `option: value`")
+        unset = {str(name) for name, value in (yaml.safe_load(text) or {}).items() if value is None}
+        settings = {name: value for name, value in settings.items() if name not in unset}
         lists = {action.dest for action in parser._actions if action.nargs == "+"}
         return parser.parse_object({k: [v] if k in lists and isinstance(v, str) else v for k, v in settings.items()})
     except (InputError, yaml.YAMLError) as error:
@@ -129,7 +132,9 @@ class _StderrHandler(logging.Handler):
         print(printable(record.getMessage()), file=sys.stderr)
 
 
-def _log_to_stderr() -> None:
+def _set_up_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the terminal cannot encode
     for log in map(logging.getLogger, ("diffusionlm", "diffusionlm_kernels")):
         log.handlers = [_StderrHandler()]
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

@@ -44,7 +44,7 @@ def read_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
-    """One value a line, read lazily; or, held in memory, any sequence of values and arrays of them."""
+    """One value a line, read lazily; or one value over many lines, held in memory. An array gives its items."""
     decoder = json.JSONDecoder(parse_float=str, strict=False)  # 1.50 stays as typed
 
     def rows(value: Any, line: int) -> Iterator[Row]:
@@ -63,7 +63,7 @@ def _json_rows(path: Path) -> Iterator[Row]:
             try:
                 value = decoder.decode(line)
             except json.JSONDecodeError as error:
-                if file_format(path) != ".json":
+                if file_format(path) != ".json" and line.strip() != "[":
                     raise InputError(f"{path}, line {number}: not valid JSON: {error.msg}") from error
                 try:
                     value = decoder.decode(line + file.read())
@@ -78,7 +78,9 @@ def _table_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
     with open_text(path) as file:
         head = list(itertools.islice(file, _HEADER_LINES))
         skipped, delimiter, names = _find_header(path, head, is_header)
-        reader = csv.reader(itertools.chain(head[skipped:], file), delimiter=delimiter, strict=True)
+        spaced = f"{delimiter} " in head[skipped - 1]  # typed by hand as `a, b`; otherwise a space is data
+        lines = itertools.chain(head[skipped:], file)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         while True:
             place = f"{path}, line {skipped + reader.line_num + 1}"
             try:

@@ -92,10 +92,11 @@ def test_text_stays_as_typed(text):
 
 def test_the_command_line_overrides_a_recipe(tmp_path):
     recipe = "model: tiny\r\ndata: a.txt\r\nout: run\r\nlr: 1e-3\r\nsteps: 5\r\nstreaming: true\r\nlog_with: wandb\r\n"
+    recipe += "family:\r\ntokenizer: null\r\nresume: True"
     (tmp_path / "recipe.yaml").write_bytes(recipe.encode("utf-8-sig"))
     options, _ = parse("train", ["--steps", "7", "--config", str(tmp_path / "recipe.yaml"), "--no_streaming"])
     assert (options.model, options.lr, options.steps, options.streaming) == ("tiny", 0.001, 7, False)
-    assert options.log_with == ["wandb"]
+    assert (options.log_with, options.family, options.tokenizer, options.resume) == (["wandb"], None, None, True)
 
 
 @pytest.mark.parametrize(
