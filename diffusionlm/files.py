@@ -15,7 +15,7 @@ from diffusionlm.errors import InputError
 
 _SAMPLE = 2**22  # bytes that the encoding is judged by
 # What editors and spreadsheets write. More candidates would turn more short files into the wrong letters.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1251", "cp932", "gb18030"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1251", "cp932", "gb18030"]
 
 
 @contextmanager
@@ -25,7 +25,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with opener(path, "rb") as raw:
             guess = chardet.detect(raw.read(_SAMPLE), max_bytes=_SAMPLE, include_encodings=_ENCODINGS)
-        with opener(path, "rt", encoding=guess["encoding"] or "utf-8") as file:
+        encoding = "utf-8" if guess["encoding"] in (None, "ascii") else guess["encoding"]  # more may follow the sample
+        with opener(path, "rt", encoding=encoding) as file:
             yield file
     except UnicodeError as error:
         raise InputError(f"{path} is not readable as text ({error}); save it as UTF-8") from error

@@ -134,7 +134,7 @@ class LanguageModel:
         """Become a starting point for another family. The weights stay, and a mask token is added if needed."""
         check_family(family, block_size)
         if family != self.family.name:
-            mask_id = None if family == "ar" else self._mask_id()
+            mask_id = self.family.mask_id if family == "ar" else self._mask_id()
             self.family = FAMILIES[family](mask_id)
         if block_size and isinstance(self.family, Block):
             self.family = replace(self.family, block_size=block_size)
@@ -222,7 +222,7 @@ def check_free(folder: Path) -> None:
 
 def _listed(items: Any) -> list[Any]:
     """Several prompts, from one or several. Arrays and tensors become lists."""
-    if isinstance(items, str):
-        return [items]
+    if isinstance(items, str | Mapping):
+        return [items if isinstance(items, str) else [items]]
     items = [x.tolist() if hasattr(x, "tolist") else x for x in items]
     return [items] if items and isinstance(items[0], int | Mapping) else items

@@ -10,6 +10,7 @@ import argparse
 import json
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -61,10 +62,13 @@ class Benchmark:
                 function, shape = partial(attention, backend=backend), (2, HEADS, KEY_HEADS, keys, size)
                 result: Result = {"backend": backend, "pattern": pattern}
                 try:
-                    error = reference.disagreement(function, visibility, shape, self.dtype, gradients)
-                    yield result | {"error": error, "agrees": error <= reference.TOLERANCES[self.dtype]}
+                    gap = reference.disagreement(function, visibility, shape, self.dtype, gradients)
+                    yield result | {"error": gap, "agrees": gap <= reference.TOLERANCES[self.dtype]}
                 except BackendError as refusal:
                     yield result | {"refused": str(refusal)}
+                except Exception as error:  # a compiler's failure must not hide the other backends' results
+                    yield result | {"failed": repr(error), "agrees": False}
+                    self.backends = [name for name in self.backends if name != backend]
 
     def attention(self) -> Iterator[Result]:
         """Block training, forward and backward; then one block against a cache. Plans are built outside the clock."""
@@ -97,7 +101,9 @@ class Benchmark:
     def training(self) -> Iterator[Result]:
         """Whole block updates. The arithmetic counts both streams, the head on masks, and visible pairs only."""
         transformer, family, rng = self._transformer(), Block(VOCABULARY - 1), np.random.default_rng(0)
-        rows, length = (4, 2048) if self.gpu else (4, min(512, *self.lengths))
+        rows, length = 4, min(512, *self.lengths)
+        if self.gpu:  # the 1b preset needs about 16 GB for its state, and 8 GB for each row
+            rows, length = max(1, min(4, int(torch.cuda.mem_get_info()[1] / 8e9) - 3)), 2048
         examples = [Example(tokens, 1) for tokens in rng.integers(0, VOCABULARY - 1, (rows, length))]
         optimiser = torch.optim.AdamW(transformer.parameters(), 1e-5, fused=True)
 
@@ -180,10 +186,14 @@ def main() -> None:
         json.dumps({"hardware": hardware(benchmark.device), "torch": torch.__version__, "dtype": str(benchmark.dtype)})
     )
     for part in options.only:
-        for result in getattr(benchmark, part)():
-            print(json.dumps({"part": part} | result), flush=True)
-            agreed &= result.get("agrees", True)
-    raise SystemExit(0 if agreed else "a backend disagrees with the reference")
+        try:
+            for result in getattr(benchmark, part)():
+                print(json.dumps({"part": part} | result), flush=True)
+                agreed &= result.get("agrees", True)
+        except Exception:
+            traceback.print_exc()
+            agreed = False
+    raise SystemExit(0 if agreed else "a part failed, or a backend disagrees with the reference")
 
 
 if __name__ == "__main__":

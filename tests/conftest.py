@@ -19,8 +19,9 @@ from diffusionlm.model.transformer import Transformer
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+# The suite checks equalities that hold on a CPU. TEST_GPU=1 puts the Triton tests on a device.
+if not os.environ.get("TEST_GPU"):
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 SIZE = ModelSize(layers=2, width=32, heads=4, mlp_width=48, key_heads=2)
 

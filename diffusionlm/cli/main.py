@@ -16,6 +16,7 @@ import yaml
 from docstring_parser import parse_from_object
 
 from diffusionlm.cli.options import ConvertOptions, DemoOptions, SampleOptions
+from diffusionlm.decoding.options import QUOTAS, SamplingOptions
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
 from diffusionlm.files import open_text, printable
@@ -59,7 +60,11 @@ def parse(command: str, arguments: Sequence[str]) -> tuple[Any, bool]:
     parser = _parser(command)
     parsed = parser.parse_args(list(arguments))
     if parsed.config:
-        parsed = parser.parse_args(list(arguments), namespace=_recipe(Path(parsed.config), parser))
+        recipe = _recipe(Path(parsed.config), parser)
+        if issubclass(options, SamplingOptions) and any(parsed.get(name) is not None for name in QUOTAS):
+            for name in (*QUOTAS, "schedule"):  # these exclude each other, so one replaces them all
+                recipe.pop(name, None)
+        parsed = parser.parse_args(list(arguments), namespace=recipe)
     values = {f.name: parsed[f.name] for f in fields(options) if parsed.get(f.name) is not None}
     if missing := [f.name for f in fields(options) if f.default is MISSING and f.name not in values]:
         raise InputError(f"{command} needs {', '.join(n.upper() if n == positional else f'--{n}' for n in missing)}")

@@ -25,6 +25,8 @@ class SampleOptions(SamplingOptions, LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if any("\ud800" <= character <= "\udfff" for character in f"{self.prompt}{self.suffix}"):
+            raise InputError("the prompt or suffix is not valid text in this terminal's encoding")
         if (self.prompt is None) == (self.prompts is None):
             raise InputError("give either --prompt TEXT or --prompts FILE")
 

@@ -18,11 +18,11 @@ from diffusionlm.data.records import Pair, Record, Text
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
 from diffusionlm.files import atomic
-from diffusionlm.model.tokenizer import PLAIN_CHAT_TEMPLATE, Tokenizer
+from diffusionlm.model.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _BATCH_CHARACTERS = 2**20
 _BPE_CHARACTERS = 2**25
 
@@ -35,6 +35,7 @@ class Summary:
     """Rows with no text, completion or assistant's turn."""
     too_long: int = 0
     """Pairs whose prompt leaves no room for an answer."""
+    conversations: bool = False
     digest: str = ""
 
 
@@ -56,8 +57,6 @@ def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, limit: int | No
     """
     dtype = np.uint16 if len(tokenizer) <= 2**16 else np.uint32
     first = next(filter(None, source.records(tokenizer.hf.eos_token)), None)
-    if isinstance(first, Pair) and not isinstance(first.prompt, str):
-        tokenizer.hf.chat_template = tokenizer.hf.chat_template or PLAIN_CHAT_TEMPLATE
     key = [
         source.identity(),
         tokenizer.fingerprint(),
@@ -66,6 +65,8 @@ def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, limit: int | No
     ]
     folder = _cached(source.options, key, lambda to: _write(to, source, tokenizer, dtype, seq_len, limit))
     corpus = Corpus(source.name, folder, dtype)
+    if corpus.summary.conversations:
+        tokenizer.ensure_chat_template()
     if corpus.summary.empty:
         log.warning("%s: skipped %d rows with nothing to learn from", source.name, corpus.summary.empty)
     if corpus.summary.too_long:
@@ -93,7 +94,10 @@ def train_tokenizer(source: Source, vocab_size: int) -> Tokenizer:
 def _cached(options: SourceOptions, key: list[Any], build: Callable[[Path], None]) -> Path:
     """The folder for `key`. The first process to arrive builds it while the others wait."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusionlm"
-    folder = Path(options.cache_dir or home) / hashlib.sha256(repr([_CACHE_VERSION, key]).encode()).hexdigest()[:32]
+    folder = (
+        Path(options.cache_dir or home).expanduser()
+        / hashlib.sha256(repr([_CACHE_VERSION, key]).encode()).hexdigest()[:32]
+    )
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with atomic(folder) as scratch:
@@ -130,6 +134,9 @@ def _write(folder: Path, source: Source, tokenizer: Tokenizer, dtype: Any, seq_l
             kinds |= {type(record) for record in batch if record}
             if len(kinds) > 1:
                 raise InputError(f"{source.name} mixes plain text with prompts and completions; train on one kind")
+            if any(isinstance(record, Pair) and not isinstance(record.prompt, str) for record in batch):
+                summary.conversations = True
+                tokenizer.ensure_chat_template()
             pieces = _encode_texts(tokenizer, [record for record in batch if isinstance(record, Text)])
             index = []
             summary.tokens += sum(map(len, pieces))

@@ -2,12 +2,12 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from diffusionlm.data.corpus import Corpus
-from diffusionlm.families.base import Example, Family
+from diffusionlm.families.base import Example
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,8 @@ class Pairs:
 
     tokens: np.ndarray
     pairs: np.ndarray
-    family: Family
     seq_len: int
+    answer_length: int
     streamed: bool = False
 
     def __len__(self) -> int:
@@ -80,7 +80,7 @@ class Pairs:
 
     def example(self, index: int) -> Example:
         start, prompt, answer = self.pairs[index].tolist()
-        length = prompt + min(answer, self.family.answer_room(prompt, self.seq_len))
+        length = prompt + min(answer, self.seq_len - prompt, self.answer_length)
         return Example(np.asarray(self.tokens[start : start + length], np.int64), prompt)
 
     def split(self, held_out: int) -> tuple["Pairs", "Pairs"]:
@@ -88,20 +88,19 @@ class Pairs:
         among = min(len(self), STREAM_CHUNK) if self.streamed else len(self)
         chosen = [shuffled(i, among, "held out") for i in range(held_out)]
         held, rest = self.pairs[chosen], np.delete(self.pairs, chosen, axis=0)
-        return Pairs(self.tokens, held, self.family, self.seq_len), Pairs(self.tokens, rest, self.family, self.seq_len)
+        return replace(self, pairs=held), replace(self, pairs=rest)
 
 
 Examples = Windows | Pairs
 
 
-def examples_of(corpus: Corpus, family: Family, seq_len: int, streamed: bool = False) -> Examples:
+def examples_of(corpus: Corpus, seq_len: int, answer_length: int | None = None, streamed: bool = False) -> Examples:
     if corpus.pairs is None:
         return Windows(corpus.tokens, seq_len)
-    prompts, which = np.unique(corpus.pairs[:, 1], return_inverse=True)
-    rooms = np.array([family.answer_room(prompt, seq_len) for prompt in prompts.tolist()])
-    if cut := np.count_nonzero(corpus.pairs[:, 2] > rooms[which]):
-        log.warning("%s: cut %d of %d answers that do not fit seq_len or answer_length", corpus.name, cut, len(which))
-    return Pairs(corpus.tokens, corpus.pairs, family, seq_len, streamed)
+    _, prompts, answers = corpus.pairs.T
+    if cut := np.count_nonzero(answers > np.minimum(seq_len - prompts, answer_length or seq_len)):
+        log.warning("%s: cut %d of %d answers that do not fit seq_len or answer_length", corpus.name, cut, len(answers))
+    return Pairs(corpus.tokens, corpus.pairs, seq_len, answer_length or seq_len, streamed)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from diffusionlm.data.options import SourceOptions
-from diffusionlm.data.rows import Row, column_name
+from diffusionlm.data.rows import COLUMN_HINT, Row, column_name
 from diffusionlm.errors import InputError
 from diffusionlm.model.tokenizer import Messages
 
@@ -56,10 +56,7 @@ def records_of(row: Row, options: SourceOptions) -> Iterator[Record]:
     place, values = row
     columns = find_columns(values, options)
     if columns is None:
-        raise InputError(
-            f"{place}: no usable column among {', '.join(values) or 'none'}; "
-            "name one with text_column, or two with prompt_column and completion_column"
-        )
+        raise InputError(f"{place}: no usable column among {', '.join(values) or 'none'}; {COLUMN_HINT}")
     first, last = values[columns[0]], values[columns[-1]]
     if last is None or first is None:
         yield None

@@ -16,6 +16,7 @@ IsHeader = Callable[[list[str]], bool]
 
 TEXT_FORMATS = (".txt", ".text", ".md", ".raw", ".tokens")
 ROW_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+COLUMN_HINT = "name one with text_column, or two with prompt_column and completion_column"
 _HEADER_LINES = 20  # a title and blank rows may stand above the header
 
 
@@ -40,15 +41,19 @@ def read_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
     kind = file_format(path)
     if kind in (".csv", ".tsv"):
         return _table_rows(path, is_header)
-    return _parquet_rows(path) if kind == ".parquet" else _json_rows(path)
+    return _parquet_rows(path) if kind == ".parquet" else _json_rows(path, is_header)
 
 
-def _json_rows(path: Path) -> Iterator[Row]:
+def _json_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
     """One value a line, read lazily; or one value over many lines, held in memory. An array gives its items."""
     decoder = json.JSONDecoder(parse_float=str, strict=False)  # 1.50 stays as typed
 
     def rows(value: Any, line: int) -> Iterator[Row]:
-        if isinstance(value, dict) and isinstance(value.get("data"), list) and "text" not in value:
+        if (
+            isinstance(value, dict)
+            and isinstance(value.get("data"), list)
+            and not is_header([*map(column_name, value)])
+        ):
             value = value["data"]
         if not isinstance(value, list):
             yield make_row(f"{path}, line {line}", value)
@@ -109,7 +114,7 @@ def _find_header(path: Path, head: list[str], is_header: IsHeader) -> tuple[int,
                     raise InputError(f"{path}, line {number}: the column {min(repeated)} appears twice")
                 return number, delimiter, names
     first = next((line.strip()[:80] for line in head if line.strip()), "")
-    raise InputError(f"{path}: no header names a column that can be used; the file starts {first!r}")
+    raise InputError(f"{path}: no header has a usable column in a file that starts {first!r}; {COLUMN_HINT}")
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

@@ -11,6 +11,7 @@ from diffusionlm.data.records import Record, Text, find_columns, records_of
 from diffusionlm.data.rows import ROW_FORMATS, TEXT_FORMATS, IsHeader, Row, file_format, make_row, read_rows
 from diffusionlm.errors import InputError
 from diffusionlm.files import open_text
+from diffusionlm.model.checkpoint import SETTINGS
 from diffusionlm.model.tokenizer import END_OF_TEXT
 
 _PIECE = 2**16  # characters of a text file that are read at a time
@@ -69,12 +70,14 @@ class Source:
 def _data_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
+    models = [marker.parent for name in ("run.json", SETTINGS) for marker in path.rglob(name)]
     files = [
         file
         for file in sorted(path.rglob("*"))
         if file.is_file()
         and file_format(file) in TEXT_FORMATS + ROW_FORMATS
         and not _NOT_DATA.fullmatch(file.name)
+        and not any(file.is_relative_to(model) for model in models)
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
     if not files:

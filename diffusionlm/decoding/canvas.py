@@ -59,7 +59,7 @@ class Canvas:
     def new_row(self, index: int, prompt: list[int], key: int) -> Row:
         start = len(prompt)
         limit = start + self._answer_length(index, start)
-        end = limit if self.suffix else self.family.canvas_end(start, limit, self.context)
+        end = limit if self.suffix else self.family.canvas_end(start, limit)
         tokens = prompt + [self.family.mask_id or 0] * (end - start) + self.suffix
         stop_from = limit if self.suffix else start + self.options.min_new_tokens
         row = Row(index, key, tokens, start, limit, stop_from, settled=start)
@@ -102,7 +102,11 @@ class Canvas:
         """The text that is certain to begin the completion: no part of a character or of a stop string."""
         if row.completion:
             return row.completion.text
-        text = self._text(row, row.start, row.settled).rstrip("\ufffd")
+        start, text = row.decoded or (row.start, "")
+        text += self._text(row, start, row.settled)
+        if not text.endswith("\ufffd"):
+            row.decoded = row.settled, text
+        text = text.rstrip("\ufffd")
         held = [n for stop in self.options.stop_strings for n in range(len(stop)) if text.endswith(stop[:n])]
         return text[: len(text) - max(held, default=0)]
 

@@ -65,12 +65,11 @@ class Engine:
     def fork(self, state: State, rows: Sequence[int]) -> State:
         """An independent state with these rows. The first copy of a row keeps its random stream."""
         self._reserve(state)
-        forked, seen = [], Counter[int]()
-        for i in rows:
+        forked = []
+        for n, i in enumerate(rows):
             forked.append(row := copy.deepcopy(state.rows[i]))
-            if seen[i]:
-                row.key = row.stream("fork", seen[i])
-            seen[i] += 1
+            if i in rows[:n]:
+                row.key = row.stream("fork", n, [other.key for other in state.rows if other.index == row.index])
         return State(forked, state.cache.select([i * self._copies + c for i in rows for c in range(self._copies)]))
 
     @torch.inference_mode()

@@ -7,10 +7,10 @@ from typing import Any
 from diffusionlm.errors import InputError
 from diffusionlm.options import changed, check_choice, check_range
 
-_QUOTAS = ("tokens_per_step", "steps", "threshold", "factor", "entropy_bound", "quota")
+QUOTAS = ("tokens_per_step", "steps", "threshold", "factor", "entropy_bound", "quota")
 _MASKED_ONLY = ("suffix", "approximate_cache")
 _DIFFUSION_ONLY = (
-    *_QUOTAS,
+    *QUOTAS,
     "remasking",
     "schedule",
     "revision",
@@ -99,7 +99,7 @@ class SamplingOptions:
             check_choice("approximate_cache", self.approximate_cache, ["prefix", "dual"])
             if not self.cache:
                 raise InputError("approximate_cache needs the cache")
-        if len(quotas := changed(self, _QUOTAS)) > 1:
+        if len(quotas := changed(self, QUOTAS)) > 1:
             raise InputError(f"{' and '.join(quotas)} each set how many tokens a pass reveals; choose one")
         for option, needs in (
             ("schedule", "steps"),
@@ -110,12 +110,14 @@ class SamplingOptions:
                 raise InputError(f"{option} has no effect without {needs}")
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
             raise InputError(f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})")
+        if self.suffix and (self.stop or self.stop_token_ids):
+            raise InputError("a completion before a suffix fills its whole gap, so it cannot stop")
         if "" in self.stop_strings:
             raise InputError("stop cannot be an empty string")
 
     @property
     def stop_strings(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
 
     @property
     def draw_temperature(self) -> float:

@@ -17,6 +17,7 @@ from diffusionlm_kernels.visibility import Visibility
 log = logging.getLogger(__name__)
 
 MOST_TOKENS = 1024  # a larger pass is bound by arithmetic, not by launches
+_MOST_GRAPHS = 64
 _SIGHTINGS = 3  # a shape is captured once it has come this often; a prompt's comes once
 
 
@@ -26,17 +27,26 @@ def run_directly(denoiser: Denoiser, inputs: Inputs[np.ndarray], tail: int, cach
     return denoiser(tensors, Visibility(inputs.ranges, device), tail, cache)
 
 
-def capture(function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Record `function`'s kernels. The result replays them, and returns the same tensor each time."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = function()
+class Recorder:
+    """Captures graphs that share their memory, so one's output must be read before another is replayed."""
 
-    def replay() -> Tensor:
-        graph.replay()
-        return output
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._first: torch.cuda.CUDAGraph | None = None
 
-    return replay
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record `function`'s kernels. The result replays them, and returns the same tensor each time."""
+        graph, pool = torch.cuda.CUDAGraph(), self._first.pool() if self._first else None
+        with torch.cuda.device(self.device), torch.cuda.graph(graph, pool, torch.cuda.Stream()):
+            output = function()
+        output.fill_(torch.nan)  # so that a graph which does nothing fails its check
+        self._first = self._first or graph
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
 
 
 class Replayer:
@@ -54,9 +64,10 @@ class Replayer:
     def __call__(self, denoiser: Denoiser, inputs: Inputs[np.ndarray], tail: int, cache: KVCache) -> Tensor:
         if self._cache is None or self._cache.untyped_storage() is not cache.buffer.untyped_storage():
             self._cache, self._seen, self._graphs = cache.buffer, Counter(), {}  # graphs hold the old addresses
+            self._recorder = Recorder(cache.buffer.device)
         key = cache.buffer.data_ptr(), inputs.tokens.shape, inputs.masked.shape
         self._seen[key] += 1
-        if self.enabled and self._seen[key] == _SIGHTINGS:
+        if self.enabled and self._seen[key] == _SIGHTINGS and len(self._graphs) < _MOST_GRAPHS:
             self._capture(key, denoiser, inputs, tail, cache)
         if key not in self._graphs:
             return run_directly(denoiser, inputs, tail, cache)
@@ -74,7 +85,7 @@ class Replayer:
 
         direct = static()
         try:
-            replay = capture(static)
+            replay = self._recorder.capture(static)
             torch.testing.assert_close(replay(), direct, atol=1e-2, rtol=0)
             self._graphs[key] = buffers, replay
         except (RuntimeError, AssertionError) as error:

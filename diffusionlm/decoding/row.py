@@ -47,6 +47,8 @@ class Row:
     """The tokens are final before this position."""
     revealed: dict[int, tuple[int, float]] = field(default_factory=dict)
     """The pass at each revealed position and, under `details` or `revision`, the log-probability."""
+    decoded: tuple[int, str] | None = None
+    """When streaming: a position after whole characters, and the text up to it."""
     completion: Completion | None = None
 
     def stream(self, *purpose: object) -> int:

@@ -13,6 +13,7 @@ from diffusionlm.errors import InputError
 from diffusionlm.model.options import LoadOptions
 from diffusionlm.options import changed, check_choice, check_range
 
+_WORKLOAD = {"num_samples", "batch_size", "max_new_tokens", "min_new_tokens", "chat"}
 DEFAULT_JUDGE = "openai-community/gpt2"
 
 
@@ -93,8 +94,11 @@ class BenchOptions(LoadOptions):
             raise InputError("prompt_tokens makes random prompts, so it cannot be used with prompts or quality")
         if not self.batch_sizes or not self.schedules:
             raise InputError("batch_sizes and schedules each need at least one value")
+        if isinstance(self.schedules, str):
+            raise InputError(f"schedules is a list, as in [{self.schedules!r}]")
         for schedule in self.schedules:
-            parse_schedule(schedule)
+            if fixed := parse_schedule(schedule).keys() & _WORKLOAD:
+                raise InputError(f"schedules cannot set {min(fixed)}: every contender does the same work")
 
 
 def parse_schedule(schedule: str) -> dict[str, Any]:

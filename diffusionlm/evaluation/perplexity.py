@@ -19,7 +19,7 @@ def perplexity(model: LanguageModel, source: Source, options: EvalOptions) -> Me
     seq_len, context = options.seq_len or model.default_seq_len, model.transformer.config.context
     if seq_len > context:
         raise InputError(f"seq_len ({seq_len}) is beyond the model's context of {context}")
-    examples = examples_of(tokenise(source, model.tokenizer, seq_len, options.limit), model.family, seq_len)
+    examples = examples_of(tokenise(source, model.tokenizer, seq_len, options.limit), seq_len)
     count = min(len(examples), options.limit or len(examples))
     parts, tokens = [], []
     for start in range(0, count, _EXAMPLES_HELD):

@@ -62,13 +62,9 @@ class Family(ABC):
         """In decoding, keys before this cannot change once the tokens before `position` are known."""
         return self.clean_end(position)
 
-    def canvas_end(self, prompt_length: int, end: int, context: int) -> int:
+    def canvas_end(self, prompt_length: int, end: int) -> int:
         """How many positions the model is shown when the tokens of interest stop at `end`."""
         return end
-
-    def answer_room(self, prompt_length: int, context: int) -> int:
-        """The longest fine-tuning answer, its end token included."""
-        return context - prompt_length
 
     @abstractmethod
     def training_noise(

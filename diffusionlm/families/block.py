@@ -24,5 +24,5 @@ class Block(MaskingFamily):
     def clean_end(self, position: Position) -> Position:
         return position // self.block_size * self.block_size
 
-    def canvas_end(self, prompt_length: int, end: int, context: int) -> int:
+    def canvas_end(self, prompt_length: int, end: int) -> int:
         return self.visible_end(end - 1, None)

@@ -13,12 +13,13 @@ class Masked(MaskingFamily):
 
     answer_length: int | None = None
     """Fine-tuning fills every answer to this length, so the canvas says nothing of where an answer ends."""
+    seq_len: int | None = None
+    """After a long prompt, that fill stops here."""
 
     def visible_end(self, position: Position, canvas_end: Any) -> Position:
         return position * 0 + canvas_end
 
-    def canvas_end(self, prompt_length: int, end: int, context: int) -> int:
-        return max(end, prompt_length + self.answer_room(prompt_length, context)) if self.answer_length else end
-
-    def answer_room(self, prompt_length: int, context: int) -> int:
-        return min(context - prompt_length, self.answer_length or context)
+    def canvas_end(self, prompt_length: int, end: int) -> int:
+        if self.answer_length is None or self.seq_len is None:
+            return end
+        return max(end, min(prompt_length + self.answer_length, self.seq_len))

@@ -53,7 +53,7 @@ class _Stream:
 
 def score(transformer: Transformer, family: Family, batch: Sequence[Noised]) -> Scores:
     device = transformer.device
-    clean, scored = zip(*(_streams(family, noised, transformer.config.context) for noised in batch), strict=True)
+    clean, scored = zip(*(_streams(family, noised) for noised in batch), strict=True)
     clean_starts, scored_starts = (np.cumsum([0] + [len(s.tokens) for s in x]) for x in (clean, scored))
     if len({(len(c.tokens), len(s.tokens), s.positions[0]) for c, s in zip(clean, scored, strict=True)}) == 1:
         tokens = np.stack([np.concatenate([c.tokens, s.tokens]) for c, s in zip(clean, scored, strict=True)])
@@ -87,9 +87,9 @@ def score(transformer: Transformer, family: Family, batch: Sequence[Noised]) -> 
     return Scores(hidden, transformer.head.weight, family.mask_id, joined(targets), factors, joined(owners))
 
 
-def _streams(family: Family, noised: Noised, context: int) -> tuple[_Stream, _Stream]:
+def _streams(family: Family, noised: Noised) -> tuple[_Stream, _Stream]:
     tokens, prompt = noised.example.tokens, noised.example.prompt_length
-    end = family.canvas_end(prompt, len(tokens), context)
+    end = family.canvas_end(prompt, len(tokens))
     shown = tokens
     if family.mask_id is not None:
         # Canvas beyond the example stays masked and unscored, as it is when decoding stops short of it.

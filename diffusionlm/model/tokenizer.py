@@ -15,7 +15,7 @@ from diffusionlm.errors import InputError
 END_OF_TEXT = "<|endoftext|>"
 Messages = Sequence[Mapping[str, str]]
 
-PLAIN_CHAT_TEMPLATE = (
+_PLAIN_CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
@@ -72,6 +72,9 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         self.hf.save_pretrained(folder)
+
+    def ensure_chat_template(self) -> None:
+        self.hf.chat_template = self.hf.chat_template or _PLAIN_CHAT_TEMPLATE
 
     def __len__(self) -> int:
         return self._size

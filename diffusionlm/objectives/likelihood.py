@@ -96,7 +96,7 @@ class Likelihood(Objective):
         length = len(example.tokens)
         if isinstance(self.data.train, Windows):
             return example
-        end = self.family.canvas_end(example.prompt_length, length, self.data.train.seq_len)
+        end = self.family.canvas_end(example.prompt_length, length)
         return replace(example, tokens=np.pad(example.tokens, (0, end - length), mode="edge"))
 
     def _search(self, family: Block, step: int) -> tuple[float, float]:

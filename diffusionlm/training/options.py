@@ -8,7 +8,7 @@ from diffusionlm.data.options import SourceOptions
 from diffusionlm.errors import InputError
 from diffusionlm.model.config import ModelSize
 from diffusionlm.objectives.options import LikelihoodOptions
-from diffusionlm.options import check_choice, check_range
+from diffusionlm.options import changed, check_choice, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,5 +95,7 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
             check_choice("family", self.family, ["ar", "masked", "block"])
         if self.dtype is not None:
             check_choice("dtype", self.dtype, ["float32", "bfloat16"])
+        if self.validation_data is not None and changed(self, ["validation_share"]):
+            raise InputError("validation_share has no effect with validation_data")
         if self.tokenizer is not None and self.vocab_size is not None:
             raise InputError("vocab_size sizes the BPE that is trained when no tokenizer is given; drop one of them")

@@ -1,7 +1,7 @@
 """A run's folder: its options, metrics, checkpoints and best weights."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
@@ -23,6 +23,9 @@ from diffusionlm.model.checkpoint import (
     write_weights,
 )
 from diffusionlm.training.options import TrainOptions
+
+Digest = Callable[[int | None], tuple[int, str]]
+"""The number of tokens in the data, or in that many of a stream's first, and a hash of them."""
 
 # These change no update, or are checked by content, so they may differ when a run resumes.
 _FREE = {
@@ -46,30 +49,35 @@ class RunFolder:
         self.options = options
         self.record = {f.name: _as_json(getattr(options, f.name)) for f in fields(options)}
         self.metrics = self.path / "metrics.jsonl"
-        self.previous = read_json(self.path / "run.json") if (self.path / "run.json").exists() else None
-        if self.previous is None and is_occupied(self.path, ignoring=(".lock", ".run.json.partial")):
+        is_run = (self.path / "run.json").exists()
+        if not is_run and is_occupied(self.path, ignoring=(".lock", ".run.json.partial")):
             raise InputError(f"{self.path} exists and is not a run; choose another out")
-        if self.previous is not None and not options.resume:
-            raise InputError(f"{self.path} already holds a run; pass --resume to continue it, or choose another out")
         self.latest = next(reversed(saved_steps(self.path)), None)
         self.progress = Progress(**read_json(self.latest / "progress.json")) if self.latest else Progress()
-        if self.latest and self.previous:
-            # An option that is newer than the run had its default value then.
-            before = {f.name: _as_json(f.default) for f in fields(options)} | self.previous["options"]
-            changed = [
-                f"{k} was {before[k]}, now {v}" for k, v in self.record.items() if k not in _FREE and before[k] != v
-            ]
-            if changed:
-                raise InputError(f"cannot resume {self.path} with other options: {'; '.join(changed)}")
+        logged = self.metrics.read_bytes().count(b"\n") if self.metrics.exists() else 0
+        # A run that failed before its first update has nothing to lose.
+        started = is_run and (logged or self.latest or (self.path / "best").exists())
+        self.previous = read_json(self.path / "run.json") if started else None
+        if self.previous is None:
+            return
+        if not options.resume:
+            raise InputError(f"{self.path} already holds a run; pass --resume to continue it, or choose another out")
+        # An option that is newer than the run had its default value then.
+        before = {f.name: _as_json(f.default) for f in fields(options)} | self.previous["options"]
+        changed = [f"{k} was {before[k]}, now {v}" for k, v in self.record.items() if k not in _FREE and before[k] != v]
+        if changed:
+            raise InputError(f"cannot resume {self.path} with other options: {'; '.join(changed)}")
+        if self.latest is None and logged > min(before["save_every"], options.steps):
+            raise InputError(f"cannot resume {self.path}: it made {logged} updates, but its checkpoints are gone")
         if self.progress.step > options.steps:
             raise InputError(f"{self.path} is already at step {self.progress.step}, beyond steps={options.steps}")
 
-    def check_data(self, digest: str) -> None:
-        if self.latest and self.previous and self.previous["data_digest"] != digest:
+    def check_data(self, digest: Digest) -> None:
+        if self.previous and list(digest(self.previous["data"][0])) != self.previous["data"]:
             raise InputError(f"cannot resume {self.path}: the training or validation data has changed")
 
     @contextmanager
-    def claim(self, digest: str) -> Iterator[None]:
+    def claim(self, digest: Digest) -> Iterator[None]:
         """Lock the folder, record the options, and forget what happened after the latest checkpoint."""
         try:
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
@@ -79,11 +87,9 @@ class RunFolder:
             # Preparing the data can take long enough for another run to come and go.
             if RunFolder(self.options).latest != self.latest:
                 raise InputError(f"another process has just trained in {self.path}")
-            record = {"format_version": FORMAT_VERSION, "options": self.record, "data_digest": digest}
+            record = {"format_version": FORMAT_VERSION, "options": self.record, "data": digest(None)}
             with atomic(self.path / "run.json") as scratch:
                 scratch.write_text(json.dumps(record, indent=2) + "\n")
-            if self.latest is None:
-                remove(self.path / "best")
             with self.metrics.open("ab+") as file:
                 file.seek(0)
                 file.truncate(sum(len(file.readline()) for _ in range(self.progress.step)))

@@ -17,7 +17,9 @@ from diffusionlm.language_model import LanguageModel, check_family, load
 from diffusionlm.model.config import PRESETS, ModelSize, TransformerConfig
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
+from diffusionlm.options import changed
 from diffusionlm.training.options import TrainOptions
+from diffusionlm.training.run_folder import Digest
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,8 @@ def peak_lr(options: TrainOptions, model: LanguageModel) -> float:
     return options.lr or (0.25 if preset_size(options) else 0.025) / model.transformer.config.width
 
 
-def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel, TrainingData, str]:
-    """The model in float32 on the CPU, its data, and a digest of that data."""
+def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel, TrainingData, Digest]:
+    """The model in float32 on the CPU, its data, and a way to tell whether that data has changed."""
     source = Source(options.data, options)
     held_out = Source(options.validation_data, options, "validation") if options.validation_data else None
     model = load(resumed, dtype="float32", device="cpu") if resumed else _starting_model(options, source)
@@ -43,31 +45,30 @@ def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel,
 
     needed = STREAM_CHUNK * math.ceil(options.steps * options.batch_size / STREAM_CHUNK + 1) + options.validation_size
     corpus = tokenise(source, model.tokenizer, seq_len, needed if options.streaming else None)
-    if isinstance(model.family, Masked) and not resumed:
-        model.family = replace(model.family, answer_length=_answer_length(options, corpus, seq_len))
-    train = examples_of(corpus, model.family, seq_len, options.streaming)
+    answer_length = _answer_length(options, corpus, seq_len) if isinstance(model.family, Masked) else None
+    if isinstance(model.family, Masked):
+        model.family = replace(model.family, answer_length=answer_length, seq_len=seq_len if answer_length else None)
+    train = examples_of(corpus, seq_len, answer_length, options.streaming)
     if held_out:
         held_corpus = tokenise(held_out, model.tokenizer, seq_len, options.validation_size)
         if (held_corpus.pairs is None) != (corpus.pairs is None):
             raise InputError("data and validation_data must both be text, or both be prompts with completions")
-        held = examples_of(held_corpus, model.family, seq_len)
+        held = examples_of(held_corpus, seq_len, answer_length)
     else:
         among = min(len(train), STREAM_CHUNK) if options.streaming else len(train)
         count = min(options.validation_size, math.ceil(options.validation_share * among), len(train) - 1)
         held, train = train.split(count)
     validation = [held.example(i) for i in range(min(len(held), options.validation_size))]
 
-    # A stream is read further when a run is extended, so only its start can be compared.
-    digest = hashlib.sha256(
-        corpus.tokens[:STREAM_CHUNK].tobytes() if options.streaming else corpus.summary.digest.encode()
-    )
-    for example in validation:
-        digest.update(example.tokens.tobytes())
-    return (
-        model,
-        TrainingData(train, validation, options.batch_size, options.seed, options.streaming),
-        digest.hexdigest(),
-    )
+    def digest(tokens: int | None) -> tuple[int, str]:
+        # A stream is read further when a run is extended, so only what was read before can be compared.
+        read = corpus.tokens[: tokens if options.streaming else None]
+        found = hashlib.sha256(read.data if options.streaming else corpus.summary.digest.encode())
+        for example in validation:
+            found.update(example.tokens.tobytes())
+        return len(read), found.hexdigest()
+
+    return model, TrainingData(train, validation, options.batch_size, options.seed, options.streaming), digest
 
 
 def _starting_model(options: TrainOptions, source: Source) -> LanguageModel:
@@ -98,10 +99,15 @@ def _starting_model(options: TrainOptions, source: Source) -> LanguageModel:
 
 def _check_family_options(options: TrainOptions, family: str) -> None:
     check_family(family, options.block_size)
-    if options.answer_length and family != "masked":
-        raise InputError(f"answer_length applies to the masked family, not {family}")
-    if family == "ar" and (options.noise_range or options.noise_schedule != "linear"):
-        raise InputError("noise_schedule and noise_range do not apply to the ar family, which has no noise")
+    unused = {
+        "ar": ["answer_length", "noise_schedule", "noise_range", "noise_search_every"],
+        "masked": ["noise_search_every"],
+        "block": ["answer_length"],
+    }
+    if refused := changed(options, unused[family]):
+        raise InputError(f"{', '.join(refused)} cannot be used with the {family} family")
+    if family == "block" and options.attention == "flash":
+        raise InputError("flash attention cannot express the two streams of block training; use auto")
 
 
 def _check_seq_len(seq_len: int, block_size: int) -> None:

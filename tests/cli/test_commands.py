@@ -86,8 +86,9 @@ def test_train_sample_eval_bench_and_convert(command, tmp_path, text_file):
 
 @pytest.mark.parametrize("text", ["007", "null", "[1, 2]", "a: b", "", " two\nlines "])
 def test_text_stays_as_typed(text):
-    options, _ = parse("sample", ["model", "--prompt", text, "--suffix", text, "--stop", text or "x"])
-    assert (options.prompt, options.suffix, options.stop) == (text, text, [text or "x"])
+    options, _ = parse("sample", ["model", "--prompt", text, "--suffix", text])
+    assert (options.prompt, options.suffix) == (text, text)
+    assert parse("sample", ["model", "--prompt", "a", "--stop", text or "x"])[0].stop == [text or "x"]
 
 
 def test_the_command_line_overrides_a_recipe(tmp_path):
@@ -150,3 +151,9 @@ def test_a_short_demo_races_twins_on_unseen_problems(tmp_path, capsys):
     assert row["prompt"] in capsys.readouterr().err
     assert int(row["completion"]) == 3 * int(row["prompt"][2:-1])
     assert len(diffusionlm.load(tmp_path / "block").tokenizer.encode([row["completion"]])[0]) >= 32
+
+
+def test_a_quota_on_the_command_line_replaces_the_recipes():
+    arguments = ["model", "--prompt", "a", "--config", str(ROOT / "sample/recipes/llada.yaml"), "--threshold", "0.9"]
+    options, _ = parse("sample", arguments)
+    assert (options.threshold, options.steps, options.block_size) == (0.9, None, 32)

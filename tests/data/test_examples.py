@@ -9,7 +9,6 @@ from diffusionlm.data.corpus import tokenise
 from diffusionlm.data.examples import TrainingData, Windows, examples_of, shuffled
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.source import Source
-from diffusionlm.families.autoregressive import Autoregressive
 
 
 def corpus_of(path, tokenizer, content=None, seq_len=16):
@@ -39,7 +38,7 @@ def test_a_corpus_is_tokenised_once_and_again_when_it_changes(tmp_path, tokenize
 def test_a_prompt_has_the_same_ids_in_training_and_generation(tmp_path, make_model):
     model = make_model("ar")
     rows = [{"prompt": "The ", "completion": "cat"}, {"prompt": "Answer: ", "completion": "yes<|endoftext|>"}]
-    examples = examples_of(corpus_of(tmp_path / "a.jsonl", model.tokenizer, rows), model.family, 16)
+    examples = examples_of(corpus_of(tmp_path / "a.jsonl", model.tokenizer, rows), 16)
     assert model.encode("The cat")[0][:2] != model.encode("The ")[0]  # joined, they would differ
     for index, row in enumerate(rows):
         example = examples.example(index)
@@ -49,7 +48,7 @@ def test_a_prompt_has_the_same_ids_in_training_and_generation(tmp_path, make_mod
 
 def test_what_is_cut_or_skipped_is_counted(tmp_path, tokenizer, caplog):
     rows = [{"prompt": "1" * p, "completion": "2" * c} for p, c in [(4, 11), (4, 12), (16, 1), (4, 0), (30, 1)]]
-    examples = examples_of(corpus_of(tmp_path / "a.jsonl", tokenizer, rows), Autoregressive(), 16)
+    examples = examples_of(corpus_of(tmp_path / "a.jsonl", tokenizer, rows), 16)
     assert [examples.example(i).tokens[-1] == tokenizer.end_id for i in range(len(examples))] == [True, False]
     for report in ("skipped 1 rows with nothing", "skipped 2 rows whose prompts", "cut 1 of 2 answers"):
         assert report in caplog.text

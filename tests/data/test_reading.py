@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from diffusionlm import InputError
+from diffusionlm import InputError, files
 from diffusionlm.data import source
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.prompts import Question, read_questions
@@ -90,6 +90,7 @@ def test_a_hugging_face_data_set(tmp_path, monkeypatch, streaming):
         ({"de": "a", "en": "b"}, {"prompt_column": "de", "completion_column": "en"}, [Pair("a", "b")]),
         ({"instruction": "a", "context": "b", "response": "c"}, {}, [Pair("a\n\nb", "c")]),
         ({"instruction": "a", "input": "", "output": "c"}, {}, [Pair("a", "c")]),
+        ({"prompt": "a", "completion": "b", "data": ["c"]}, {}, [Pair("a", "b")]),
         ({"messages": CHAT}, {}, [Pair(CHAT[:2], "2"), Pair(CHAT[:4], "4")]),
         ({"prompt": CHAT[:4], "completion": CHAT[4:]}, {}, [Pair(CHAT[:4], "4")]),
         ({"messages": CHAT[:2]}, {}, [None]),
@@ -147,3 +148,9 @@ def test_prompts_come_from_lines_or_rows(tmp_path):
         Question(CHAT[:4], "4"),
         Question("007", "NA"),
     ]
+
+
+def test_utf8_that_starts_with_a_long_run_of_ascii(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_SAMPLE", 1000)
+    text = "The cat sat on the mat.\n" * 100 + "café \N{RIGHT DOUBLE QUOTATION MARK}"
+    assert list(written(tmp_path, "a.txt", text).records()) == [Text(text)]

@@ -238,3 +238,15 @@ def test_the_fused_cpu_pass_equals_the_layers_under_other_backends(make_model, b
     model.transformer.backend = backend
     for got, wanted in zip(fused, model.generate(PROMPTS, **options), strict=True):
         assert (got.token_ids, got.log_probs) == (wanted.token_ids, pytest.approx(wanted.log_probs, abs=1e-4))
+
+
+def test_forks_of_forks_all_differ(models):
+    decoder = models["ar"].engine(SamplingOptions(temperature=1.0))
+    state = decoder.fork(decoder.fork(decoder.start([[7]]), [0, 0]), [0, 0, 1, 1])
+    assert len({row.key for row in state.rows}) == 4
+
+
+def test_a_model_that_was_diffusion_never_writes_its_mask(scripted, tokenizer):
+    model = scripted("block", lambda position: {len(tokenizer): 9, 5: 0})
+    model.convert("ar")
+    assert model.generate([[1]], max_new_tokens=2)[0].token_ids == [5, 5]

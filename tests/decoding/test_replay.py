@@ -31,7 +31,9 @@ def decode(model, replayer, **options):
 @pytest.mark.parametrize(("family", "options"), CASES)
 def test_replaying_gives_the_same_completions(make_model, monkeypatch, family, options):
     model, replays = make_model(family), []
-    monkeypatch.setattr(replay, "capture", lambda function: lambda: replays.append(function) or function())
+    monkeypatch.setattr(
+        replay.Recorder, "capture", lambda self, function: lambda: replays.append(function) or function()
+    )
     assert decode(model, replay.Replayer(), **options) == decode(model, None, **options)
     assert len(replays) > 2 * len(set(replays)) > 0
 
@@ -52,6 +54,6 @@ def test_a_pass_never_reads_a_value_from_the_device(make_model, family, options)
 
 def test_a_graph_that_disagrees_is_dropped(make_model, monkeypatch, caplog):
     model = make_model("ar")
-    monkeypatch.setattr(replay, "capture", lambda function: lambda: function() + 1)
+    monkeypatch.setattr(replay.Recorder, "capture", lambda self, function: lambda: function() + 1)
     assert decode(model, replay.Replayer()) == decode(model, None)
     assert "without CUDA graphs" in caplog.text

@@ -1,4 +1,4 @@
-"""With a GPU the kernels run on it. Without one they run in Triton's interpreter, and are compiled for two GPUs."""
+"""Under TEST_GPU=1 the kernels run on a GPU. Otherwise they run in Triton's interpreter."""
 
 import os
 import subprocess

@@ -64,3 +64,13 @@ def test_block_searches_unless_it_is_given_a_range(objective, text_file):
 def test_validation_uses_the_whole_range_and_repeats(objective, text_file):
     first, clipped = (objective(text_file, validation_share=0.2, noise_range=r) for r in (None, (0.9, 1)))
     assert first.validation_loss() == first.validation_loss() == clipped.validation_loss()
+
+
+def test_a_masked_canvas_stays_within_seq_len_when_the_context_is_longer(saved, tmp_path):
+    rows = [{"prompt": "1" * 20, "completion": "2"}, {"prompt": "1", "completion": "2" * 25}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"data": tmp_path / "rows.jsonl", "seq_len": 32, "batch_size": 2, "validation_share": 0}
+    made = Trainer(TrainOptions(model=saved / "masked", out=tmp_path / "run", **options)).objective
+    examples = [item.example for item in made.batch(1).items]
+    assert sorted(len(example.tokens) for example in examples) == [27, 32]
+    assert all(made.family.canvas_end(e.prompt_length, len(e.tokens)) == len(e.tokens) for e in examples)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -96,3 +97,25 @@ def test_a_loss_that_is_not_finite_stops_the_run(run, tmp_path):
     with pytest.raises(InputError, match="not finite at step 3"):
         run(objective=lambda scores: -scores.weighted_sum() * next(factors), save_every=1)
     assert all(p.isfinite().all() for p in diffusionlm.load(tmp_path / "run").transformer.parameters())
+
+
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_best(run):
+    folder = run(save_every=2)
+    shutil.rmtree(folder / "checkpoints")
+    with pytest.raises(InputError, match="checkpoints are gone"):
+        run(resume=True, steps=9)
+    assert diffusionlm.load(folder / "best").family.name == "block"
+
+
+def test_a_run_that_never_started_does_not_block_the_corrected_command(run, metrics):
+    with pytest.raises(InputError, match="noise_schedule"):
+        run(noise_schedule=lambda t: t)
+    assert len(metrics(run())) == 4
+
+
+def test_a_changed_stream_is_refused(run, tmp_path):
+    (path := tmp_path / "long.txt").write_text("The cat sat. " * 5000 + "Owl")
+    run(data=path, streaming=True)
+    path.write_text("The cat sat. " * 5000 + "Dog")
+    with pytest.raises(InputError, match="data has changed"):
+        run(data=path, streaming=True, resume=True, steps=5)

@@ -27,7 +27,7 @@ def launch(entry, options):
         ROOT / "train/accelerate/cpu-2.yaml",
     ]
     command += ["--main_process_port", port, *entry, *(x for k, v in options.items() for x in (f"--{k}", v))]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True, env=environment, timeout=240)
     assert done.returncode == 0, done.stderr
     assert "2 x cpu" in done.stderr

@@ -16,9 +16,10 @@ _KEYS_PER_SPLIT = 256
 
 def attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> Tensor:
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    if torch.is_grad_enabled():
-        return _Attention.apply(q, k, v, visibility)
-    return _forward(q, k, v, visibility, may_split=True)[0]
+    with torch.cuda.device_of(q):  # Triton launches on the current device, which autograd sets for the backward pass
+        if torch.is_grad_enabled():
+            return _Attention.apply(q, k, v, visibility)
+        return _forward(q, k, v, visibility, may_split=True)[0]
 
 
 def settings(q: Tensor, k: Tensor, ranges: int, *, backward: bool) -> dict[str, int]:

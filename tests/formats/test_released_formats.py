@@ -1,0 +1,31 @@
+"""Runs that released versions stored, a folder for each format. Never regenerate them: add a migration."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import diffusionlm
+
+RUNS = sorted(path.parent for path in Path(__file__).parent.glob("*/*/run.json"))
+
+
+def test_every_family_is_kept():
+    assert {run.name for run in RUNS} == {"ar", "masked", "block"}
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}/{run.name}")
+def test_a_released_run_opens_and_continues(run, tmp_path):
+    expected = json.loads((run.parent / "expected.json").read_text())[run.name]
+    for folder in (run, run / "best"):
+        [out] = diffusionlm.load(folder, dtype="float32").generate(
+            "5+6=", max_new_tokens=3, min_new_tokens=3, details=True
+        )
+        assert (out.token_ids, out.log_probs) == (expected["token_ids"], pytest.approx(expected["log_probs"], abs=1e-4))
+
+    copy = shutil.copytree(run, tmp_path / "run")
+    size = diffusionlm.ModelSize(layers=1, width=4, heads=2, mlp_width=8, key_heads=1)
+    diffusionlm.train(model=size, data=run.parent / "rows.jsonl", out=copy, steps=6, resume=True, **expected["options"])
+    losses = [json.loads(line)["loss"] for line in (copy / "metrics.jsonl").read_text().splitlines()]
+    assert losses[5] == pytest.approx(expected["loss_at_6"], rel=1e-3)
