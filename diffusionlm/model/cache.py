@@ -1,6 +1,7 @@
 """The key-value cache."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +19,8 @@ class KVCache:
     def __init__(self, buffer: Tensor) -> None:
         self.buffer = buffer  # [layers, 2, rows, key heads, capacity, head size]
         self.layers = [(keys, values) for keys, values in buffer]
+        self.weights: Any = None
+        """The transformer's own: its weights as the CPU kernels read them. Like the keys, they last as long as this."""
 
     @staticmethod
     def allocate(config: TransformerConfig, rows: int, capacity: int, like: Tensor) -> "KVCache":

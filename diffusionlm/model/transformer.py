@@ -168,11 +168,11 @@ class Transformer(nn.Module):
         """The same as calling each `Layer`, for a small decoding pass on the CPU."""
         from diffusionlm_kernels.cpu.decoding import LayerWeights, run_layers
 
-        weights = [
-            LayerWeights(m.attention_norm, m.qkv.pack(), m.out.pack(), m.mlp_norm, m.gate_up.pack(), m.down.pack())
-            for m in self.layers
-        ]
-        return run_layers(x, weights, cache.buffer, rope, positions, visibility.ranges, self.config.norm_eps)
+        if cache.weights is None:
+            cache.weights = [
+                LayerWeights.of(m.attention_norm, m.qkv, m.out, m.mlp_norm, m.gate_up, m.down) for m in self.layers
+            ]
+        return run_layers(x, cache.weights, cache.buffer, rope, positions, visibility.ranges, self.config.norm_eps)
 
 
 def _rope_frequencies(config: TransformerConfig) -> Tensor:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from diffusionlm_kernels.cpu.linear import PackedWeight
 
 # Beyond this many rows BLAS catches up, and sooner where it has bfloat16 instructions.
-_MOST_PACKED_ROWS = {torch.float32: 160, torch.bfloat16: 32}
+_MOST_PACKED_ROWS = {torch.float32: 256, torch.bfloat16: 32}
 
 
 class Linear(nn.Module):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from diffusionlm_kernels.cpu.jit import Array, helper, kernel, load, routine, store
 from diffusionlm_kernels.cpu.product import product
-from diffusionlm_kernels.cpu.vector import WIDTH, exp, if_less, read, splat, write
+from diffusionlm_kernels.cpu.vector import WIDTH, exp, if_less, prefetch, read, splat, write
 from diffusionlm_kernels.visibility import Visibility
 
 KEYS = 64  # at a time, so that their scores stay in the first-level cache
@@ -85,6 +85,10 @@ def _forward_tiles(
             at, count, previous = (head * capacity + start) * size, end - start, peak
             product((keys, at, size), 1, (queries, 0, WIDTH), (scores, 0, WIDTH), count, size, False, 0)
             for i in range(count):
+                if tiles <= 2:  # in decoding no other tile has brought these values, or the next keys, from memory
+                    for column in range(at + i * size, at + (i + 1) * size, WIDTH):
+                        prefetch(values, column)
+                        prefetch(keys, column + KEYS * size)
                 score = _masked(read(scores, i * WIDTH), start + i, bounds)
                 write(scores, i * WIDTH, score)
                 peak = if_less(peak, score, score, peak)

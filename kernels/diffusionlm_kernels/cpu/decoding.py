@@ -13,15 +13,20 @@ from torch import Tensor
 
 from diffusionlm_kernels.cpu import attention, layer, linear
 from diffusionlm_kernels.cpu.jit import Array, as_array, launching
+from diffusionlm_kernels.linear import Linear
 
 
 class LayerWeights(NamedTuple):
-    attention_norm: Tensor
+    attention_norm: Array
     qkv: linear.PackedWeight
     out: linear.PackedWeight
-    mlp_norm: Tensor
+    mlp_norm: Array
     gate_up: linear.PackedWeight
     down: linear.PackedWeight
+
+    @staticmethod
+    def of(norm: Tensor, qkv: Linear, out: Linear, mlp_norm: Tensor, gate_up: Linear, down: Linear) -> "LayerWeights":
+        return LayerWeights(as_array(norm), qkv.pack(), out.pack(), as_array(mlp_norm), gate_up.pack(), down.pack())
 
 
 def run_layers(
@@ -48,14 +53,14 @@ def run_layers(
     q, log_totals = np.empty_like(mixed_heads, cached.dtype), np.empty((*mixed_heads.shape[:3], 1), np.float32)
     with launching() as threads:
         for weights, (k, v) in zip(layers, cached, strict=True):
-            layer.rms_norm.compiled(stream, as_array(weights.attention_norm), eps, normed)
+            layer.rms_norm.compiled(stream, weights.attention_norm, eps, normed)
             linear.multiply.compiled(normed, weights.qkv.panels, qkv, False)
             if stored is not qkv:
                 layer.convert.compiled(qkv, stored)
             layer.rotate_heads.compiled(all_heads, cos, sin, index, q, k, v, False)
             attention.forward.compiled(q, k, v, ranges, mixed_heads, log_totals, threads)
             linear.multiply.compiled(mixed, weights.out.panels, stream, True)
-            layer.rms_norm.compiled(stream, as_array(weights.mlp_norm), eps, normed)
+            layer.rms_norm.compiled(stream, weights.mlp_norm, eps, normed)
             linear.multiply.compiled(normed, weights.gate_up.panels, gate_up, False)
             layer.swiglu.compiled(gate_up, gated)
             linear.multiply.compiled(gated, weights.down.panels, stream, True)

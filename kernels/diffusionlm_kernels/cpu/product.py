@@ -1,5 +1,7 @@
 """The matrix product under both the packed linear layer and attention."""
 
+from typing import Any
+
 from diffusionlm_kernels.cpu.jit import Array, helper, load, routine
 from diffusionlm_kernels.cpu.vector import ROWS, prefetch, read, splat, write
 
@@ -30,27 +32,38 @@ def product(a: View, a_step: int, b: View, c: View, rows: int, depth: int, add: 
 @helper
 def _tile(count: int, a: View, a_step: int, b: View, c: View, depth: int, add: bool, fetch: int, pace: int) -> int:
     """The first `count` rows. Inlined with a constant count, the sums for the other rows are compiled away."""
-    values, at, gap = a
-    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = splat(0)
-    for k in range(depth):
-        if pace:
-            prefetch(b[0], fetch + k * pace)
-        vector, i = read(b[0], b[1] + k * b[2]), at + k * a_step
-        s0 = s0 + splat(load(values, i)) * vector
-        s1 = s1 + splat(load(values, i + gap)) * vector
-        s2 = s2 + splat(load(values, i + 2 * gap)) * vector
-        if count > 3:
-            s3 = s3 + splat(load(values, i + 3 * gap)) * vector
-        if count > 4:
-            s4 = s4 + splat(load(values, i + 4 * gap)) * vector
-            s5 = s5 + splat(load(values, i + 5 * gap)) * vector
-            s6 = s6 + splat(load(values, i + 6 * gap)) * vector
-            s7 = s7 + splat(load(values, i + 7 * gap)) * vector
-    sums = s0, s1, s2, s3, s4, s5, s6, s7
+    zero = splat(0)
+    sums = zero, zero, zero, zero, zero, zero, zero, zero
+    for k in range(0, depth - 3, 4):  # unrolled, or working out addresses takes as long as the arithmetic
+        sums = _add_column(count, sums, a, a_step, b, k, fetch, pace)
+        sums = _add_column(count, sums, a, a_step, b, k + 1, fetch, pace)
+        sums = _add_column(count, sums, a, a_step, b, k + 2, fetch, pace)
+        sums = _add_column(count, sums, a, a_step, b, k + 3, fetch, pace)
+    for k in range(depth - depth % 4, depth):
+        sums = _add_column(count, sums, a, a_step, b, k, fetch, pace)
     for row in range(count):
         i = c[1] + row * c[2]
         write(c[0], i, sums[row] + read(c[0], i) if add else sums[row])
     return count
+
+
+@helper
+def _add_column(count: int, sums: Any, a: View, a_step: int, b: View, k: int, fetch: int, pace: int) -> Any:
+    if pace:
+        prefetch(b[0], fetch + k * pace)
+    (values, at, gap), (s0, s1, s2, s3, s4, s5, s6, s7) = a, sums
+    vector, i = read(b[0], b[1] + k * b[2]), at + k * a_step
+    s0 = s0 + splat(load(values, i)) * vector
+    s1 = s1 + splat(load(values, i + gap)) * vector
+    s2 = s2 + splat(load(values, i + 2 * gap)) * vector
+    if count > 3:
+        s3 = s3 + splat(load(values, i + 3 * gap)) * vector
+    if count > 4:
+        s4 = s4 + splat(load(values, i + 4 * gap)) * vector
+        s5 = s5 + splat(load(values, i + 5 * gap)) * vector
+        s6 = s6 + splat(load(values, i + 6 * gap)) * vector
+        s7 = s7 + splat(load(values, i + 7 * gap)) * vector
+    return s0, s1, s2, s3, s4, s5, s6, s7
 
 
 @helper
