@@ -40,18 +40,14 @@ def show_metrics(metrics: list[dict[str, Any]]) -> None:
 
 
 def show_benchmark(results: list[dict[str, Any]]) -> None:
-    from diffusionlm.evaluation.plots import contender_label, settings_line
+    from diffusionlm.evaluation.plots import contender_label, settings_line, workload_label
 
     console = Console()
     results = [r | {"peak_megabytes": r["peak_memory_bytes"] / 1e6} for r in results]
     columns = {key: column for key, column in _BENCHMARK_COLUMNS.items() if key in results[0]}
     for (prompt, new), rows in itertools.groupby(results, lambda r: (r["prompt_tokens"], r["new_tokens"])):
-        table = Table(
-            "model",
-            title=f"{prompt} prompt tokens, up to {new} new",
-            box=box.SIMPLE_HEAD,
-            collapse_padding=True,
-        )
+        table = Table(title=workload_label(prompt, new), box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+        table.add_column("model", min_width=17)
         for heading, _ in columns.values():
             table.add_column(heading.replace(" ", "\n").replace("/", "/\n"), justify="right", no_wrap=True)
         for r in rows:

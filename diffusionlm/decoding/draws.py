@@ -44,7 +44,7 @@ def draw_tokens(logits: Tensor, options: SamplingOptions, keys: Callable[[], Ten
     """
     temperature = options.draw_temperature
     if temperature == 0:
-        return logits.max(-1).indices
+        return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)  # NumPy's is SIMD
     scaled = (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, 1e-30))
     p = _truncated(scaled, options.top_k, options.top_p).softmax(-1)
     side = math.isqrt(p.shape[1] - 1) + 1

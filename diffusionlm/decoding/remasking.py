@@ -19,6 +19,7 @@ from torch import Tensor
 
 from diffusionlm.decoding.draws import stream_key, uniforms
 from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm_kernels.head import log_totals
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Proposal:
 
     @cached_property
     def drawn_log_probs(self) -> Tensor:
-        return self.log_probs.gather(1, self.tokens[:, None])[:, 0]
+        return self.logits.gather(1, self.tokens[:, None])[:, 0] - log_totals(self.logits)
 
     @cached_property
     def confidence(self) -> Tensor:

@@ -38,7 +38,11 @@ def check_image_path(path: str | Path) -> None:
 
 def contender_label(result: Result) -> str:
     engine = "" if result["engine"] == "diffusionlm" else result["engine"]
-    return ", ".join(filter(None, [result["family"], engine, result["setting"]]))
+    return ", ".join(filter(None, [result["family"], engine, result["setting"].replace(",", ", ")]))
+
+
+def workload_label(prompt: int, new: int) -> str:
+    return f"Prompts of {prompt} token{'s' * (prompt != 1)}, up to {new} new"
 
 
 def settings_line(result: Result) -> str:
@@ -59,12 +63,12 @@ def plot_benchmark(results: Sequence[Result], path: str | Path) -> None:
     for result in sorted(results, key=lambda r: r["batch_size"]):
         workloads[result["prompt_tokens"], result["new_tokens"]][contender_label(result)].append(result)
     quality = next((name for name in QUALITY_LABELS if name in results[0]), None)
-    figure = Figure(figsize=(13 if quality else 8, 5 * len(workloads)), layout="constrained")
+    figure = Figure(figsize=(13 if quality else 8, 6 * len(workloads)), layout="constrained")
     figure.suptitle(settings_line(results[0]), fontsize=9, parse_math=False)
     grid = figure.subplots(len(workloads), 2 if quality else 1, squeeze=False)
     for axes, ((prompt, new), lines) in zip(grid, workloads.items(), strict=True):
         _speed_by_batch(axes[0], lines)
-        axes[0].set_title(f"{prompt} prompt tokens, up to {new} new")
+        axes[0].set_title(workload_label(prompt, new))
         if quality:
             _speed_by_quality(axes[1], lines, quality)
     figure.savefig(path, dpi=110)
@@ -82,7 +86,7 @@ def _speed_by_batch(axes: Axes, lines: dict[str, list[Result]]) -> None:
     axes.set(xscale="log", xlabel="batch size", ylabel="tokens a second", ylim=(0, None))
     axes.set_xticks(list(speeds), [str(size) for size in speeds])
     axes.xaxis.set_minor_formatter(NullFormatter())
-    for text in axes.legend(fontsize=8).get_texts():
+    for text in axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(0, -0.13)).get_texts():
         text.set_parse_math(False)
 
 
@@ -91,12 +95,12 @@ def _speed_by_quality(axes: Axes, lines: dict[str, list[Result]], quality: str) 
         if quality in result:
             point = result["tokens_per_second"], result[quality]
             marker = "s" if result["family"] == "ar" else "o"
-            axes.errorbar(*point, yerr=result.get("stderr"), fmt=marker, color=f"C{colour}")
-            if "entropy" in result:
-                note = f"entropy {result['entropy']:.2f}\nrepetition {result['repetition']:.0%}"
-                axes.annotate(note, point, xytext=(7, -7), textcoords="offset points", fontsize=7)
+            note = "entropy {entropy:.2f}, repetition {repetition:.1%}".format(**result) if "entropy" in result else ""
+            axes.errorbar(*point, yerr=result.get("stderr"), fmt=marker, color=f"C{colour}", label=note)
     axes.set(xlabel="tokens a second", ylabel=QUALITY_LABELS[quality], title=f"batch {result['batch_size']}")
     axes.margins(0.15)
+    if "entropy" in result:
+        axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(0, -0.13))
 
 
 def plot_reveal_steps(samples: Sequence[tuple[str, Sequence[str], Sequence[int]]], path: str | Path) -> None:

@@ -78,7 +78,7 @@ class Transformer(nn.Module):
         self.embedding = None if config.tied_head else nn.Parameter(torch.empty(config.vocab_size, config.width))
         self.layers: Any = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.Parameter(torch.ones(config.width))
-        self.head = Linear(config.width, config.vocab_size)
+        self.head = Linear(config.width, config.vocab_size, wide=True)
         self.gradient_checkpointing = False
         self.backend = "auto"
         self._attention: Callable[..., Tensor] = attention
@@ -125,7 +125,9 @@ class Transformer(nn.Module):
             layer.compile()
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.head.weight if self.embedding is None else self.embedding)
+        if self.embedding is not None:
+            return F.embedding(tokens, self.embedding)
+        return F.embedding(tokens, self.head.weight, sparse=tokens.is_cpu)  # added into the head's dense gradient
 
     def forward(
         self,

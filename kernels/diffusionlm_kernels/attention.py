@@ -15,7 +15,6 @@ from torch import Tensor
 
 from diffusionlm_kernels import reference
 from diffusionlm_kernels.errors import BackendError
-from diffusionlm_kernels.hardware import has_bfloat16
 from diffusionlm_kernels.visibility import Visibility
 
 log = logging.getLogger(__name__)
@@ -64,11 +63,7 @@ def resolve(backend: str, job: Job) -> str:
     if backend != "auto":
         _load(backend, job)
         return backend
-    if job.device.type == "cuda":
-        candidates = ["triton", "flex"]
-    else:
-        # Our kernel computes in float32. Training's large products are better left to bfloat16 instructions.
-        candidates = [] if job.gradients and job.dtype is torch.bfloat16 and has_bfloat16(job.device) else ["cpu"]
+    candidates = ["triton", "flex"] if job.device.type == "cuda" else ["cpu"]
     choice = next((name for name in candidates if _usable(name, job)), "portable")
     log.info("Attention %s gradients runs on the %s backend", "with" if job.gradients else "without", choice)
     return choice

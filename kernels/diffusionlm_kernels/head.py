@@ -4,17 +4,19 @@
 any, has probability zero.
 """
 
+import importlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from diffusionlm_kernels.hardware import compute_dtype
+from diffusionlm_kernels.hardware import compute_dtype, has_cpu_kernel
 
 _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**27  # logits at a time: within the CPU's cache; enough to fill a GPU
 _NEVER = -1e9  # a logit with probability zero that, unlike -inf, can be multiplied by it
-_LEAST_ROWS = 256  # with fewer, reading the weights costs more than multiplying by them
+_LEAST_ROWS = 512  # with fewer, reading the weights and their gradient costs as much as multiplying
 
 
 def log_probs_reference(
@@ -41,21 +43,64 @@ def log_probs_and_entropy(
 
 
 def weighted_log_prob(hidden: Tensor, weight: Tensor, targets: Tensor, banned: int | None, factors: Tensor) -> Tensor:
-    """`(factors * log_probs(...)).sum()`. Knowing the factors early saves one matrix product of four."""
+    """`(factors * log_probs(...)).sum()`. Knowing the factors early saves one matrix product of four.
+
+    Its backward pass can run only once.
+    """
     return _WeightedLogProb.apply(hidden, weight, targets, banned, factors)
 
 
+def log_totals(logits: Tensor) -> Tensor:
+    """logsumexp of each row, without a gradient."""
+    if not has_cpu_kernel(logits) or logits.stride(1) != 1:
+        return logits.to(torch.promote_types(logits.dtype, torch.float32)).logsumexp(-1)
+    _cpu().log_totals(logits, totals := torch.empty(len(logits)))
+    return totals
+
+
+def _cpu() -> Any:
+    """Imported on first use, so that a GPU job never loads Numba."""
+    return importlib.import_module("diffusionlm_kernels.cpu.head")
+
+
 def _chunks(hidden: Tensor, weight: Tensor, banned: int | None) -> Iterator[tuple[slice, Tensor]]:
-    """Rows and their whole log-distribution, in a buffer that the next chunk overwrites."""
-    size = max(_LEAST_ROWS, (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // len(weight))
-    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
+    """Rows and their logits, in a buffer that the next chunk overwrites."""
+    most = max(_LEAST_ROWS, (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // len(weight))
+    size = math.ceil(len(hidden) / math.ceil(len(hidden) / most)) if len(hidden) else 1  # even: no tiny last chunk
+    buffer = hidden.new_empty(size, len(weight))
     for start in range(0, len(hidden), size):
         part = hidden[start : start + size]
         logits = torch.mm(part, weight.T, out=buffer[: len(part)])
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if banned is not None:
             logits[:, banned] = _NEVER
-        yield slice(start, start + size), torch.log_softmax(logits, -1, out=logits)
+        yield slice(start, start + size), logits
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """In at least float32, and in place if it can be."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return torch.log_softmax(logits, -1, out=logits)
+
+
+def _softmax_error(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The targets' log-probabilities, and p - onehot(target) in the type of `logits`, which are lost."""
+    if has_cpu_kernel(logits):
+        if targets.min() < 0 or targets.max() >= logits.shape[1]:  # the kernel checks no index
+            raise IndexError(f"a target is beyond the vocabulary of {logits.shape[1]}")
+        _cpu().softmax_error(logits, targets.contiguous(), picked := torch.empty(len(logits)))
+        return picked, logits
+    log_p = _log_softmax(logits)
+    picked = log_p.gather(1, targets[:, None])
+    return picked[:, 0], log_p.exp_().scatter_(1, targets[:, None], picked.expm1()).to(logits.dtype)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif has_cpu_kernel(left):  # on a CPU, adding across types makes a wide copy first
+        _cpu().accumulate(left @ right, total)
+    else:
+        total += left @ right
 
 
 def _with_gradients(
@@ -74,24 +119,21 @@ def _with_gradients(
     wide = torch.promote_types(hidden.dtype, torch.float32)
     total, d_hidden = hidden.new_zeros((), dtype=wide), torch.empty_like(hidden)
     d_weight = torch.zeros_like(weight, dtype=wide) if learn_weight else None
-    for rows, log_p in _chunks(hidden, weight, banned):
+    for rows, logits in _chunks(hidden, weight, banned):
         index, factor = targets[rows, None], factors[rows, None]
-        picked = log_p.gather(1, index)
-        total += (picked * factor).sum()
         # The logits' gradient is error * scale. Where it can, the scale goes on the narrower hidden states.
         if entropy_factors is None:
-            error, scale = log_p.exp_().scatter_(1, index, picked.expm1()), -factor
+            (picked, error), scale = _softmax_error(logits, targets[rows]), -factor
         else:
+            log_p = _log_softmax(logits)
+            picked = log_p.gather(1, index)[:, 0]
             pull = factor + entropy_factors[rows, None] * (log_p + _entropy(log_p)[:, None])
-            error, scale = (log_p.exp_() * pull).scatter_add_(1, index, -factor), -torch.ones_like(factor)
-        error = error.to(hidden.dtype)
+            error = (log_p.exp_() * pull).scatter_add_(1, index, -factor).to(hidden.dtype)
+            scale = -torch.ones_like(factor)
+        total += (picked * factors[rows]).sum()
         d_hidden[rows] = (error @ weight) * scale
         if d_weight is not None:
-            scaled = (hidden[rows] * scale).to(hidden.dtype)
-            if error.dtype == wide:
-                d_weight.addmm_(error.T, scaled)
-            else:
-                d_weight += error.T @ scaled
+            _add_product(d_weight, error.T, (hidden[rows] * scale).to(hidden.dtype))
     return total, d_hidden, d_weight
 
 
@@ -111,10 +153,10 @@ class _LogProbs(torch.autograd.Function):
         picked, entropies = (
             hidden.new_zeros(len(hidden), dtype=torch.promote_types(dtype, torch.float32)) for _ in range(2)
         )
-        for rows, log_p in _chunks(hidden, weight, banned):
-            picked[rows] = log_p.gather(1, targets[rows, None])[:, 0]
+        for rows, logits in _chunks(hidden, weight, banned):
+            picked[rows] = logits.gather(1, targets[rows, None])[:, 0] - log_totals(logits)
             if entropy:
-                entropies[rows] = _entropy(log_p)
+                entropies[rows] = _entropy(_log_softmax(logits))
         return picked, entropies
 
     @staticmethod
@@ -140,5 +182,5 @@ class _WeightedLogProb(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
-        d_hidden, d_weight = ctx.saved_tensors
-        return d_hidden * d_out, None if d_weight is None else d_weight * d_out, None, None, None
+        d_hidden, d_weight = ctx.saved_tensors  # autograd notices the change, and refuses a second pass
+        return d_hidden.mul_(d_out), None if d_weight is None else d_weight.mul_(d_out), None, None, None

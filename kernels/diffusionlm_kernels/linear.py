@@ -1,5 +1,6 @@
 """A weight matrix that packs itself for CPU decoding."""
 
+import functools
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,26 +12,28 @@ from diffusionlm_kernels.hardware import has_cpu_kernel
 if TYPE_CHECKING:
     from diffusionlm_kernels.cpu.linear import PackedWeight
 
-# Beyond this many rows BLAS catches up, and sooner where it has bfloat16 instructions.
-_MOST_PACKED_ROWS = {torch.float32: 256, torch.bfloat16: 32}
+_MOST_PACKED_ROWS = 2048  # beyond this, rows no longer stay in the processor's caches, and BLAS is faster
+_MOST_ROWS_BESIDE_MATRIX_UNITS = 32  # BLAS catches up sooner on bfloat16 instructions that our kernel lacks
 
 
 class Linear(nn.Module):
     """x W^T for x [rows, inputs], with no bias. The weight starts uninitialised.
 
     Under `torch.inference_mode` on the CPU, few rows are multiplied by a packed copy of the weight. The copy
-    is dropped by a call that tracks gradients, and by any change that PyTorch tracks.
+    is dropped by a call that tracks gradients, and by any change that PyTorch tracks. With `wide`, that product stays
+    in float32.
     """
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, *, wide: bool = False) -> None:
         super().__init__()
+        self.wide = wide
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.packed: PackedWeight | None = None
         self._packed_from = (0, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         if prefers_packed(x):
-            return self.pack().multiply(x).to(x.dtype)
+            return self.pack().multiply(x).to(torch.float32 if self.wide else x.dtype)
         if torch.is_grad_enabled():
             self.packed = None  # fused optimisers change weights without counting a version
         return F.linear(x, self.weight)
@@ -46,4 +49,11 @@ class Linear(nn.Module):
 
 
 def prefers_packed(x: Tensor) -> bool:
-    return has_cpu_kernel(x) and torch.is_inference_mode_enabled() and x.shape[0] <= _MOST_PACKED_ROWS[x.dtype]
+    return has_cpu_kernel(x) and torch.is_inference_mode_enabled() and x.shape[0] <= _most_rows(x.dtype)
+
+
+@functools.cache
+def _most_rows(dtype: torch.dtype) -> int:
+    features = torch.cpu.get_capabilities()
+    outrun = dtype is torch.bfloat16 and (features.get("amx_bf16") or features.get("bf16"))
+    return _MOST_ROWS_BESIDE_MATRIX_UNITS if outrun else _MOST_PACKED_ROWS

@@ -59,6 +59,15 @@ def test_keys_are_written_to_their_slots_and_nowhere_else():
     torch.testing.assert_close(*results, equal_nan=True)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (33, 7), (96, 130)])
+def test_packed_bfloat16_product_matches_float64(outputs, inputs):
+    weight = torch.randn(outputs, inputs).bfloat16()
+    packed = PackedWeight(weight)
+    for rows in [*range(18), 131]:
+        x = torch.randn(rows, inputs).bfloat16()
+        torch.testing.assert_close(packed.multiply(x).double(), x.double() @ weight.double().T, atol=1e-4, rtol=1e-5)
+
+
 @pytest.mark.parametrize("narrow", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 130)])
 def test_packed_product_matches_float64(outputs, inputs, narrow):

@@ -46,22 +46,25 @@ def run_layers(
     result = x.flatten(0, 1).to(torch.float32, copy=True)
     stream, cached, cos, sin, index = map(as_array, (result, cache, *rope, slots))
     first = layers[0]
-    widths = first.qkv.inputs, first.qkv.outputs, first.out.inputs, first.gate_up.outputs, first.down.inputs
-    normed, qkv, mixed, gate_up, gated = (np.empty((rows * tokens, width), np.float32) for width in widths)
+    normed, mixed, gated = (
+        as_array(torch.empty(rows * tokens, w.inputs, dtype=w.input_dtype)) for w in (first.qkv, first.out, first.down)
+    )
+    normed_words, mixed_words, gated_words = (array.view(np.float32) for array in (normed, mixed, gated))
+    qkv, gate_up = (np.empty((rows * tokens, w.outputs), np.float32) for w in (first.qkv, first.gate_up))
     stored = qkv if cached.dtype == qkv.dtype else np.empty_like(qkv, cached.dtype)  # in the cache's precision
     all_heads, mixed_heads = stored.reshape(rows, tokens, -1, size), mixed.reshape(rows, tokens, -1, size)
     q, log_totals = np.empty_like(mixed_heads, cached.dtype), np.empty((*mixed_heads.shape[:3], 1), np.float32)
     with launching() as threads:
         for weights, (k, v) in zip(layers, cached, strict=True):
             layer.rms_norm.compiled(stream, weights.attention_norm, eps, normed)
-            linear.multiply.compiled(normed, weights.qkv.panels, qkv, False)
+            linear.multiply.compiled(normed_words, weights.qkv.panels, qkv, False)
             if stored is not qkv:
                 layer.convert.compiled(qkv, stored)
             layer.rotate_heads.compiled(all_heads, cos, sin, index, q, k, v, False)
             attention.forward.compiled(q, k, v, ranges, mixed_heads, log_totals, threads)
-            linear.multiply.compiled(mixed, weights.out.panels, stream, True)
+            linear.multiply.compiled(mixed_words, weights.out.panels, stream, True)
             layer.rms_norm.compiled(stream, weights.mlp_norm, eps, normed)
-            linear.multiply.compiled(normed, weights.gate_up.panels, gate_up, False)
+            linear.multiply.compiled(normed_words, weights.gate_up.panels, gate_up, False)
             layer.swiglu.compiled(gate_up, gated)
-            linear.multiply.compiled(gated, weights.down.panels, stream, True)
+            linear.multiply.compiled(gated_words, weights.down.panels, stream, True)
     return result

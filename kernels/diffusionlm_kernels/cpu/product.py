@@ -3,7 +3,7 @@
 from typing import Any
 
 from diffusionlm_kernels.cpu.jit import Array, helper, load, routine
-from diffusionlm_kernels.cpu.vector import ROWS, prefetch, read, splat, write
+from diffusionlm_kernels.cpu.vector import ROWS, multiply_add, prefetch, read, splat, write
 
 View = tuple[Array, int, int]
 """A flat array, where a matrix starts in it, and the distance between that matrix's rows."""
@@ -53,16 +53,16 @@ def _add_column(count: int, sums: Any, a: View, a_step: int, b: View, k: int, fe
         prefetch(b[0], fetch + k * pace)
     (values, at, gap), (s0, s1, s2, s3, s4, s5, s6, s7) = a, sums
     vector, i = read(b[0], b[1] + k * b[2]), at + k * a_step
-    s0 = s0 + splat(load(values, i)) * vector
-    s1 = s1 + splat(load(values, i + gap)) * vector
-    s2 = s2 + splat(load(values, i + 2 * gap)) * vector
+    s0 = multiply_add(b[0], s0, splat(load(values, i)), vector)
+    s1 = multiply_add(b[0], s1, splat(load(values, i + gap)), vector)
+    s2 = multiply_add(b[0], s2, splat(load(values, i + 2 * gap)), vector)
     if count > 3:
-        s3 = s3 + splat(load(values, i + 3 * gap)) * vector
+        s3 = multiply_add(b[0], s3, splat(load(values, i + 3 * gap)), vector)
     if count > 4:
-        s4 = s4 + splat(load(values, i + 4 * gap)) * vector
-        s5 = s5 + splat(load(values, i + 5 * gap)) * vector
-        s6 = s6 + splat(load(values, i + 6 * gap)) * vector
-        s7 = s7 + splat(load(values, i + 7 * gap)) * vector
+        s4 = multiply_add(b[0], s4, splat(load(values, i + 4 * gap)), vector)
+        s5 = multiply_add(b[0], s5, splat(load(values, i + 5 * gap)), vector)
+        s6 = multiply_add(b[0], s6, splat(load(values, i + 6 * gap)), vector)
+        s7 = multiply_add(b[0], s7, splat(load(values, i + 7 * gap)), vector)
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
@@ -73,12 +73,12 @@ def _row(a: View, a_step: int, b: View, c: View, depth: int, add: bool) -> int:
     quarter = depth // 4
     for k in range(quarter):
         i, j, a_gap, b_gap = a[1] + k * a_step, b[1] + k * b[2], quarter * a_step, quarter * b[2]
-        s0 = s0 + splat(load(a[0], i)) * read(b[0], j)
-        s1 = s1 + splat(load(a[0], i + a_gap)) * read(b[0], j + b_gap)
-        s2 = s2 + splat(load(a[0], i + 2 * a_gap)) * read(b[0], j + 2 * b_gap)
-        s3 = s3 + splat(load(a[0], i + 3 * a_gap)) * read(b[0], j + 3 * b_gap)
+        s0 = multiply_add(b[0], s0, splat(load(a[0], i)), read(b[0], j))
+        s1 = multiply_add(b[0], s1, splat(load(a[0], i + a_gap)), read(b[0], j + b_gap))
+        s2 = multiply_add(b[0], s2, splat(load(a[0], i + 2 * a_gap)), read(b[0], j + 2 * b_gap))
+        s3 = multiply_add(b[0], s3, splat(load(a[0], i + 3 * a_gap)), read(b[0], j + 3 * b_gap))
     for k in range(4 * quarter, depth):
-        s0 = s0 + splat(load(a[0], a[1] + k * a_step)) * read(b[0], b[1] + k * b[2])
+        s0 = multiply_add(b[0], s0, splat(load(a[0], a[1] + k * a_step)), read(b[0], b[1] + k * b[2]))
     total = s0 + s1 + s2 + s3
     write(c[0], c[1], total + read(c[0], c[1]) if add else total)
     return 1

@@ -51,10 +51,10 @@ def splat(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def read(typing: Any, array: Any, index: Any) -> Any:
-    """WIDTH float32 values; or WIDTH bfloat16 values, of which each pair holds one from each half of the vector."""
+    """WIDTH 32-bit values; or WIDTH bfloat16 values, of which each pair holds one from each half of the vector."""
 
     def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
-        if array.dtype == numba.float32:
+        if array.dtype.bitwidth == 32:
             return b.load(_address(context, b, signature, arguments, _FLOATS), align=4)
         half = ir.VectorType(_INT, WIDTH // 2)
         pairs = b.load(_address(context, b, signature, arguments, half), align=2)
@@ -86,6 +86,37 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     return numba.void(array, numba.int64), generate
 
 
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat(), 32)
+
+
+@intrinsic
+def multiply_add(typing: Any, source: Any, total: Any, x: Any, y: Any) -> Any:
+    """total + x y, where y was read from the array `source`.
+
+    If that is of uint32, each lane of x and y holds a pair of bfloat16 values, and AVX-512 adds both products.
+    """
+
+    def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        if source.dtype != numba.uint32:
+            return b.fadd(arguments[1], b.fmul(*arguments[2:], flags=["contract"]), flags=["contract"])
+        register = ir.VectorType(_FLOAT, 16)
+        kind = ir.FunctionType(register, [register, _PAIRS, _PAIRS])
+        dot = cgutils.get_or_insert_function(b.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
+        halves = []
+        for start in (0, 16):
+            lanes = ir.VectorType(_INT, 16)(list(range(start, start + 16)))
+            so_far, *factors = (b.shuffle_vector(vector, vector, lanes) for vector in arguments[1:])
+            halves.append(b.call(dot, [so_far, *(b.bitcast(factor, _PAIRS) for factor in factors)]))
+        return b.shuffle_vector(*halves, _INTS(list(range(WIDTH))))
+
+    return _vector(source, _vector, _vector, _vector), generate
+
+
 @intrinsic
 def if_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
@@ -103,7 +134,7 @@ def exp(typing: Any, x: Any) -> Any:
     floats, ints = (_FLOATS, _INTS) if x == _vector else (_FLOAT, _INT)
 
     def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
-        def multiply_add(x: Any, y: Any, z: float | Any) -> Any:
+        def fused(x: Any, y: Any, z: float | Any) -> Any:
             return b.fadd(
                 b.fmul(x, y, flags=["contract"]), floats(z) if isinstance(z, float) else z, flags=["contract"]
             )
@@ -111,11 +142,11 @@ def exp(typing: Any, x: Any) -> Any:
         x = b.select(b.fcmp_ordered(">", arguments[0], floats(87.0)), floats(87.0), arguments[0])
         # Adding 1.5 x 2^23 rounds x / ln 2 to a whole n, and leaves n + 127 in the low bits.
         shift = 1.5 * 2**23 + 127
-        rounded = multiply_add(x, floats(1 / math.log(2)), shift)
-        rest = multiply_add(b.fsub(rounded, floats(shift), flags=["contract"]), floats(-math.log(2)), x)
+        rounded = fused(x, floats(1 / math.log(2)), shift)
+        rest = fused(b.fsub(rounded, floats(shift), flags=["contract"]), floats(-math.log(2)), x)
         series = floats(1 / math.factorial(7))
         for power in reversed(range(7)):
-            series = multiply_add(series, rest, 1 / math.factorial(power))
+            series = fused(series, rest, 1 / math.factorial(power))
         result = b.fmul(series, b.bitcast(b.shl(b.bitcast(rounded, ints), ints(23)), floats), flags=["contract"])
         return b.select(b.fcmp_ordered("<", x, floats(-60.0)), floats(0.0), result)
 
