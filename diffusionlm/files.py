@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing so that a crash leaves the old version or the new."""
 
 import gzip
+import io
 import os
 import re
 import shutil
@@ -21,13 +22,11 @@ _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open a text file, gzipped or not, with no byte-order mark and with every line end as a newline."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rb") as raw:
-            guess = chardet.detect(raw.read(_SAMPLE), max_bytes=_SAMPLE, include_encodings=_ENCODINGS)
-        encoding = "utf-8" if guess["encoding"] in (None, "ascii") else guess["encoding"]  # more may follow the sample
-        with opener(path, "rt", encoding=encoding) as file:
-            yield file
+        with gzip.open(path) if path.suffix.lower() == ".gz" else io.FileIO(path) as raw:
+            data = io.BufferedReader(raw, _SAMPLE)  # peeked at, since a pipe can be read only once
+            guess = chardet.detect(data.peek(), max_bytes=_SAMPLE, include_encodings=_ENCODINGS)["encoding"]
+            yield io.TextIOWrapper(data, "utf-8" if guess in (None, "ascii") else guess)  # more may follow the sample
     except UnicodeError as error:
         raise InputError(f"{path} is not readable as text ({error}); save it as UTF-8") from error
     except (OSError, EOFError) as error:

@@ -1,5 +1,6 @@
 """The front door: a transformer with its tokenizer and family."""
 
+import itertools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -12,10 +13,12 @@ import torch
 from diffusionlm.decoding.canvas import Canvas
 from diffusionlm.decoding.engine import Engine
 from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.decoding.rounding import ChainEngine
 from diffusionlm.decoding.row import Completion
 from diffusionlm.errors import InputError
-from diffusionlm.families.base import Example, Family
+from diffusionlm.families.base import Example, Family, with_likelihood
 from diffusionlm.families.block import Block
+from diffusionlm.families.embedding import Embedding
 from diffusionlm.families.likelihood import log_likelihoods
 from diffusionlm.families.registry import FAMILIES
 from diffusionlm.files import atomic, is_occupied
@@ -68,7 +71,7 @@ class LanguageModel:
 
     def updates(self, prompts: Prompts, options: SamplingOptions) -> Iterator[Update]:
         """`stream`, for options that are already an object."""
-        engine = self.engine(options)
+        engine = self.engine(replace(options, details=True) if isinstance(self.family, Embedding) else options)
         for rows in engine.run(self.encode(prompts, chat=options.chat)):
             for row in rows:
                 canvas = [row.tokens[p] if p in row.revealed else None for p in range(row.start, row.block.stop)]
@@ -76,6 +79,14 @@ class LanguageModel:
 
     def completions(self, prompts: Prompts, options: SamplingOptions) -> Iterator[Completion]:
         """The results of `generate`, each as soon as it and all before it are finished."""
+        if options.mbr:
+            from diffusionlm.overlap import consensus
+
+            drawn = self.completions(prompts, replace(options, mbr=None, num_samples=options.num_samples * options.mbr))
+            while candidates := list(itertools.islice(drawn, options.mbr)):
+                chosen = candidates[consensus([candidate.text for candidate in candidates])]
+                yield replace(chosen, forward_passes=sum(candidate.forward_passes for candidate in candidates))
+            return
         finished: dict[int, Completion] = {}
         following = 0
         for rows in self.engine(options).run(self.encode(prompts, chat=options.chat)):
@@ -84,9 +95,23 @@ class LanguageModel:
                 yield finished.pop(following)
                 following += 1
 
-    def engine(self, options: SamplingOptions) -> Engine:
-        context = self.transformer.config.context
-        return Engine(self.transformer, Canvas(self.family, self.tokenizer, self.stop_ids, context, options))
+    def engine(self, options: SamplingOptions) -> Engine | ChainEngine:
+        if options.mbr:
+            raise InputError("mbr chooses among finished completions, so it cannot be streamed or stepped")
+        canvas = Canvas(self.family, self.tokenizer, self.stop_ids, self.transformer.config.context, options)
+        if isinstance(self.family, Embedding):
+            return ChainEngine(self.transformer, self.family, canvas)
+        return Engine(self.transformer, canvas)
+
+    @keywords_of(SamplingOptions)
+    def generate_embeddings(self, prompts: Prompts, options: SamplingOptions) -> list[torch.Tensor]:
+        """For the embedding family: each whole canvas as [positions, width], with gradients through every step."""
+        engine = self.engine(options)
+        if not isinstance(engine, ChainEngine):
+            raise InputError(f"only the embedding family samples embeddings, and this model is {self.family.name}")
+        if options.clamp:
+            raise InputError("clamp would cut the gradient at every step")
+        return [z for _, chain in engine.chains(self.encode(prompts, chat=options.chat)) for z in chain.run()]
 
     def log_likelihood(
         self,
@@ -115,9 +140,8 @@ class LanguageModel:
             if len(example.tokens) > context:
                 raise InputError(f"pair {i + 1} has {len(example.tokens)} tokens; the model's context is {context}")
         result = np.zeros(len(encoded))
-        result[list(examples)] = log_likelihoods(self.transformer, self.family, [*examples.values()], draws, seed).mean(
-            1
-        )
+        estimates = log_likelihoods(self.transformer, with_likelihood(self.family), [*examples.values()], draws, seed)
+        result[list(examples)] = estimates.mean(1)
         return result.tolist()
 
     def encode(self, prompts: Prompts, *, chat: bool = False) -> list[list[int]]:
@@ -134,6 +158,8 @@ class LanguageModel:
         """Become a starting point for another family. The weights stay, and a mask token is added if needed."""
         check_family(family, block_size)
         if family != self.family.name:
+            if "embedding" in (family, self.family.name):
+                raise InputError(f"{self.family.name} cannot become {family}: embedding has its own input and output")
             mask_id = self.family.mask_id if family == "ar" else self._mask_id()
             self.family = FAMILIES[family](mask_id)
         if block_size and isinstance(self.family, Block):

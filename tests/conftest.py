@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from hypothesis import settings
 
 from diffusionlm import ModelSize
 from diffusionlm.families.autoregressive import Autoregressive
+from diffusionlm.families.embedding import Embedding
 from diffusionlm.language_model import LanguageModel
-from diffusionlm.model.config import TransformerConfig
+from diffusionlm.model.config import LatentConfig, TransformerConfig
 from diffusionlm.model.llama import to_transformers
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
@@ -76,11 +78,17 @@ def make_model(_tokenizer):
     """A small random model whose weights are large enough for the context to matter."""
 
     def make(family, block_size=4, context=64, dtype=torch.float32, seed=0):
-        transformer = Transformer(TransformerConfig.of(SIZE, len(_tokenizer), context)).initialise(seed)
+        latent = LatentConfig(16, self_conditioning=True, absorbing=True) if family == "embedding" else None
+        config = replace(TransformerConfig.of(SIZE, len(_tokenizer), context), latent=latent)
+        transformer = Transformer(config).initialise(seed)
         for weight in transformer.parameters():
             weight.data *= 2 if weight.ndim == 2 else 1
         tokenizer = copy.deepcopy(_tokenizer)
         model = LanguageModel(transformer.to(dtype), tokenizer, Autoregressive(), [tokenizer.end_id])
+        if latent:
+            for weight in (transformer.latent.bias, transformer.latent.absorbing):
+                weight.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(seed))
+            model.family = Embedding(answer_length=12, seq_len=context)
         model.convert(family, block_size if family == "block" else None)
         return model
 
@@ -91,7 +99,7 @@ def make_model(_tokenizer):
 def saved(make_model, tmp_path_factory):
     """A checkpoint folder for each family."""
     folder = tmp_path_factory.mktemp("saved")
-    for family in ("ar", "masked", "block"):
+    for family in ("ar", "masked", "block", "embedding"):
         make_model(family).save(folder / family)
     return folder
 

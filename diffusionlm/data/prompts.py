@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from diffusionlm.data.records import PAIRS, as_messages, as_text, find_columns, prompt_text
+from diffusionlm.data.records import PAIRS, as_messages, as_texts, find_columns, is_text_list, prompt_text
 from diffusionlm.data.rows import Row, column_name
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
@@ -14,8 +14,8 @@ from diffusionlm.model.tokenizer import Messages
 
 class Question(NamedTuple):
     prompt: str | list[int] | Messages
-    answer: str | None = None
-    """The row's own completion, if it has one."""
+    references: tuple[str, ...] = ()
+    """The row's own completions, if it has any."""
 
 
 def read_questions(source: Source) -> Iterator[Question]:
@@ -45,12 +45,14 @@ def _question(row: Row, column: str, source: Source) -> Question:
     place, values = row
     value, pair = values[column], find_columns(values, source.options) or ()
     reference = values[pair[1]] if len(pair) == 2 else None
-    answer = None if reference is None or isinstance(reference, list) else as_text(reference, place)
+    if isinstance(reference, list) and reference and not is_text_list(reference):
+        reference = as_messages(reference, place)[-1]["content"]
+    answer = () if reference in (None, []) else tuple(as_texts(reference, place))
     if column != "messages" and not isinstance(value, list):
         return Question(prompt_text(row, column), answer)
     if isinstance(value, list) and all(isinstance(item, int) for item in value):
         return Question(value, answer)
     messages = as_messages(value, place)
     if len(messages) > 1 and messages[-1]["role"].lower() == "assistant":
-        return Question(messages[:-1], messages[-1]["content"])
+        return Question(messages[:-1], (messages[-1]["content"],))
     return Question(messages, answer)

@@ -42,7 +42,7 @@ Record = Text | Pair | None
 
 def find_columns(names: Collection[str], options: SourceOptions) -> tuple[str, ...] | None:
     """The column of text or messages, or those of prompt and completion."""
-    candidates: list[tuple[str, ...]] = [("messages",), *PAIRS, ("text",)]
+    candidates: list[tuple[str, ...]] = [("messages",), *PAIRS, ("text",), ("trg",)]
     if options.text_column:
         candidates = [(options.text_column,)]
     elif options.prompt_column or options.completion_column:
@@ -58,6 +58,9 @@ def records_of(row: Row, options: SourceOptions) -> Iterator[Record]:
     if columns is None:
         raise InputError(f"{place}: no usable column among {', '.join(values) or 'none'}; {COLUMN_HINT}")
     first, last = values[columns[0]], values[columns[-1]]
+    if columns in (("trg",), ("src", "trg")) and values.get("src") is None and not options.text_column:
+        columns, first = ("src", "trg"), ""  # a target with no source, for unconditional generation
+        row = place, values | {"src": ""}
     if last is None or first is None:
         yield None
     elif columns == ("messages",):
@@ -65,12 +68,21 @@ def records_of(row: Row, options: SourceOptions) -> Iterator[Record]:
     elif len(columns) == 1:
         text = as_text(first, place)
         yield Text(text) if text.strip() else None
-    elif isinstance(first, list) or isinstance(last, list):
+    elif isinstance(first, list) or (isinstance(last, list) and not is_text_list(last)):
         prompt = as_messages(first, place, "user")
         yield from _turns([*prompt, *as_messages(last, place, "assistant")], len(prompt))
     else:
-        completion = as_text(last, place)
-        yield Pair(prompt_text(row, columns[0]), completion) if completion.strip() else None
+        for completion in as_texts(last, place):
+            yield Pair(prompt_text(row, columns[0]), completion) if completion.strip() else None
+
+
+def is_text_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
+def as_texts(value: Any, place: str) -> list[str]:
+    """One answer, or several that are all right."""
+    return [as_text(item, place) for item in (value if is_text_list(value) else [value])]
 
 
 def prompt_text(row: Row, column: str) -> str:

@@ -39,6 +39,8 @@ class Source:
         if not self.files:
             version = None if options.streaming else self._dataset._fingerprint
             return [*columns, self._hub_id, options.subset, self._split, version]
+        if not self.files[0].is_file():
+            raise InputError(f"{self.name} is a pipe, and a corpus is read more than once; save it to a file")
         stats = [(path.resolve(), path.stat()) for path in self.files]
         return [*columns, *((str(path), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats)]
 

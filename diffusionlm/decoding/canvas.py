@@ -1,14 +1,15 @@
 """A row's course from prompt to completion: laying out its canvas, opening each block, and stopping."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
+from diffusionlm.decoding.draws import stream_key
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.decoding.row import Completion, Row
 from diffusionlm.errors import InputError
-from diffusionlm.families.base import Family
+from diffusionlm.families.base import Family, FixedCanvas
 from diffusionlm.families.block import Block
-from diffusionlm.families.masked import Masked
 from diffusionlm.model.tokenizer import Tokenizer
 
 _DEFAULT_LENGTH = 128
@@ -39,22 +40,33 @@ class Canvas:
             self._answer_length(index, len(prompt))
 
     def _answer_length(self, index: int, prompt_length: int) -> int:
-        """The most tokens that a prompt gets. Only masked has a limit: the others slide their context along."""
+        """The most tokens that a prompt gets. Only a fixed canvas has a limit: others slide their context along."""
         options, family = self.options, self.family
         room, length = self.context - prompt_length - len(self.suffix), _DEFAULT_LENGTH
-        if room < 0:
+        if room < isinstance(family, FixedCanvas):
             raise InputError(
                 f"prompt {index + 1} has {self.context - room} tokens; the model's context is {self.context}"
+                + ", which must hold the completion too" * isinstance(family, FixedCanvas)
             )
-        if isinstance(family, Masked):
-            length = max(1, min(room, family.answer_length or length))
+        if isinstance(family, FixedCanvas):
+            length = min(room, family.answer_length or length)
         length = options.max_new_tokens or max(length, options.min_new_tokens)
-        if isinstance(family, Masked) and length > room:
+        if isinstance(family, FixedCanvas) and length > room:
             raise InputError(
-                f"prompt {index + 1} leaves room for {room} new tokens in this masked model's context of "
+                f"prompt {index + 1} leaves room for {room} new tokens in this {family.name} model's context of "
                 f"{self.context}, not {length}; lower max_new_tokens"
             )
         return length
+
+    def rows(self, prompts: Sequence[list[int]]) -> Iterator[Row]:
+        """Each sample of each prompt. A prompt that is given twice gets two different samples."""
+        self.check(prompts)
+        seen, samples = Counter[int](), self.options.num_samples
+        for index in range(len(prompts) * samples):
+            prompt = prompts[index // samples]
+            key = stream_key(self.options.seed, prompt)
+            yield self.new_row(index, prompt, stream_key(key, seen[key]))
+            seen[key] += 1
 
     def new_row(self, index: int, prompt: list[int], key: int) -> Row:
         start = len(prompt)
@@ -111,7 +123,7 @@ class Canvas:
         return text[: len(text) - max(held, default=0)]
 
     def _block_end(self, row: Row, position: int) -> int:
-        if isinstance(self.family, Masked):
+        if isinstance(self.family, FixedCanvas):
             return min(row.limit, position + (self.options.block_size or row.limit))
         return min(row.limit, self.family.visible_end(position, None))
 

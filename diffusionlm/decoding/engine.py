@@ -1,4 +1,4 @@
-"""The decoding engine: `run` is a loop over `step` on an explicit `State`, for every family.
+"""The decoding engine: `run` is a loop over `step` on an explicit `State`, for the token families.
 
 A pass feeds each row from the end of its final keys to the end of what its block can see. So the prompt is
 read in the first pass, and a finished block is run clean in the next block's first pass: no pass only writes
@@ -7,7 +7,6 @@ the cache. Rows are kept on the host, which reads one small tensor back after ea
 
 import copy
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,6 @@ import torch
 from diffusionlm.decoding import replay
 from diffusionlm.decoding.canvas import Canvas
 from diffusionlm.decoding.denoise import KEEP, REMASK, Denoiser
-from diffusionlm.decoding.draws import stream_key
 from diffusionlm.decoding.layout import lay_out
 from diffusionlm.decoding.row import Row
 from diffusionlm.model.cache import KVCache
@@ -49,7 +47,7 @@ class Engine:
 
     def run(self, prompts: Sequence[list[int]]) -> Iterator[list[Row]]:
         """Yield the rows of each pass. When a row finishes, a waiting prompt takes its place."""
-        waiting, state = self._rows(prompts), self.start([])
+        waiting, state = self.canvas.rows(prompts), self.start([])
         while True:
             state.rows += itertools.islice(waiting, self.options.batch_size - len(state.rows))
             if not state.rows:
@@ -59,7 +57,7 @@ class Engine:
     @torch.inference_mode()
     def start(self, prompts: Sequence[list[int]]) -> State:
         cache = KVCache.allocate(self.transformer.config, 0, 0, self.transformer.norm)
-        return State(list(self._rows(prompts)), cache)
+        return State(list(self.canvas.rows(prompts)), cache)
 
     @torch.inference_mode()
     def fork(self, state: State, rows: Sequence[int]) -> State:
@@ -87,16 +85,6 @@ class Engine:
                 self._apply(*result)
         self._drop_finished(state)
         return rows
-
-    def _rows(self, prompts: Sequence[list[int]]) -> Iterator[Row]:
-        """A prompt that is given twice gets two different samples."""
-        self.canvas.check(prompts)
-        seen, samples = Counter[int](), self.options.num_samples
-        for index in range(len(prompts) * samples):
-            prompt = prompts[index // samples]
-            key = stream_key(self.options.seed, prompt)
-            yield self.canvas.new_row(index, prompt, stream_key(key, seen[key]))
-            seen[key] += 1
 
     def _reserve(self, state: State) -> None:
         """Make room for every row's pass, and for one last slot that padding writes to."""

@@ -19,16 +19,24 @@ _DIFFUSION_ONLY = (
     "guidance",
     *_MASKED_ONLY,
 )
+_EMBEDDING_ONLY = ("sampler", "clamp")
+_UNUSED = {
+    "ar": {*_DIFFUSION_ONLY, *_EMBEDDING_ONLY},
+    "masked": {*_EMBEDDING_ONLY},
+    "block": {*_MASKED_ONLY, *_EMBEDDING_ONLY},
+    "embedding": {*_DIFFUSION_ONLY, "top_k", "top_p", "cache", "cuda_graphs"} - {"steps"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
     max_new_tokens: int | None = None
-    """The most tokens in a completion. By default 128; for masked, its answer length or what fits the context."""
+    """The most tokens in a completion. By default 128; for masked and embedding, the canvas that was trained on."""
     min_new_tokens: int = 0
     """Do not stop before this many tokens."""
     temperature: float | None = None
-    """0 is greedy. By default 0, or 1 with top_k, top_p or several samples."""
+    """0 is greedy. By default 0, or 1 with top_k, top_p or several samples. For embedding it scales the noise,
+    and is 1 by default."""
     top_k: int | None = None
     """Draw among the k likeliest tokens."""
     top_p: float | None = None
@@ -38,7 +46,8 @@ class SamplingOptions:
     tokens_per_step: int | None = None
     """Reveal this many tokens in a pass. With no rule for how many, one is revealed."""
     steps: int | None = None
-    """Spread the whole completion over this many passes, with at least one for each block."""
+    """Spread the whole completion over this many passes, with at least one for each block. For embedding,
+    20 by default."""
     schedule: str = "linear"
     """How steps shares out a block's tokens: linear or cosine."""
     threshold: float | None = None
@@ -59,6 +68,10 @@ class SamplingOptions:
     """The weight w of classifier-free guidance away from a masked prompt."""
     suffix: str | None = None
     """For masked: text that follows the completion, which then fills a gap of exactly max_new_tokens."""
+    sampler: str | None = None
+    """For embedding: ddim (the default), ddpm or dpm_solver."""
+    clamp: bool = False
+    """For embedding: move each prediction to the nearest token's embedding."""
     stop: str | Sequence[str] = ()
     """Strings that end a completion."""
     stop_token_ids: Sequence[int] = ()
@@ -67,6 +80,8 @@ class SamplingOptions:
     """Treat a text prompt as a user's message."""
     num_samples: int = 1
     """Completions for each prompt."""
+    mbr: int | None = None
+    """Draw this many candidates for each completion, and keep the one with the highest BLEU against the others."""
     batch_size: int = 16
     """The most completions that are decoded together."""
     seed: int = 0
@@ -81,7 +96,7 @@ class SamplingOptions:
     """Also return each token's reveal step and log-probability."""
 
     def __post_init__(self) -> None:
-        check_range(self, "max_new_tokens top_k tokens_per_step steps block_size num_samples batch_size", 1)
+        check_range(self, "max_new_tokens top_k tokens_per_step steps block_size num_samples mbr batch_size", 1)
         check_range(self, "min_new_tokens temperature entropy_bound guidance seed stop_token_ids", 0)
         check_range(self, "factor", 0, above=True)
         check_range(self, "top_p revision_rate", 0, 1, above=True)
@@ -93,6 +108,8 @@ class SamplingOptions:
                 self.remasking,
                 ["low_confidence", "margin", "entropy", "left_to_right", "random"],
             )
+        if self.sampler is not None:
+            check_choice("sampler", self.sampler, ["ddim", "ddpm", "dpm_solver"])
         if isinstance(self.revision, str):
             check_choice("revision", self.revision, ["cap", "rescale", "confidence"])
         if self.approximate_cache is not None:
@@ -127,5 +144,5 @@ class SamplingOptions:
 
     def check_family(self, family: str) -> None:
         """Refuse the options that would do nothing."""
-        if refused := changed(self, {"ar": _DIFFUSION_ONLY, "block": _MASKED_ONLY}.get(family, ())):
+        if refused := changed(self, _UNUSED[family]):
             raise InputError(f"{', '.join(refused)} cannot be used with a model of the {family} family")

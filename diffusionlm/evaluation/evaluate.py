@@ -9,6 +9,7 @@ from diffusionlm.evaluation.generation import Judge
 from diffusionlm.evaluation.metric import Metric
 from diffusionlm.evaluation.options import EvalOptions
 from diffusionlm.evaluation.perplexity import perplexity
+from diffusionlm.evaluation.seq2seq import seq2seq
 from diffusionlm.language_model import Prompt, load
 from diffusionlm.options import called_with
 
@@ -21,6 +22,8 @@ def evaluate(options: EvalOptions) -> list[Metric]:
     if source and options.task == "perplexity":
         return [perplexity(model, source, options)]
     options.check_family(model.family.name)
+    if source and options.task == "seq2seq":
+        return seq2seq(model, source, options)
     prompts: list[Prompt] = [""] * (options.limit or 64)
     if source:
         prompts = [question.prompt for question in itertools.islice(read_questions(source), options.limit)]

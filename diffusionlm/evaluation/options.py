@@ -13,20 +13,21 @@ from diffusionlm.errors import InputError
 from diffusionlm.model.options import LoadOptions
 from diffusionlm.options import changed, check_choice, check_range
 
-_WORKLOAD = {"num_samples", "batch_size", "max_new_tokens", "min_new_tokens", "chat"}
+_WORKLOAD = {"num_samples", "mbr", "batch_size", "max_new_tokens", "min_new_tokens", "chat"}
 DEFAULT_JUDGE = "openai-community/gpt2"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(SamplingOptions, SourceOptions, LoadOptions):
-    """Measure perplexity on data, or the quality of samples."""
+    """Measure perplexity, the quality of samples, or their overlap with references."""
 
     model: str | Path
     """A run folder, a checkpoint folder or a hub id."""
     task: str
-    """perplexity or generation."""
+    """perplexity, generation or seq2seq."""
     data: str | Path | None = None
-    """For perplexity, the text or rows to score. For generation, prompts; by default they are empty."""
+    """For perplexity, the text or rows to score. For generation, prompts; by default they are empty. For
+    seq2seq, prompts with their references."""
     limit: int | None = None
     """The most windows, rows or prompts. By default all, or 64 empty prompts."""
     seq_len: int | None = None
@@ -38,14 +39,15 @@ class EvalOptions(SamplingOptions, SourceOptions, LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("task", self.task, ["perplexity", "generation"])
+        check_choice("task", self.task, ["perplexity", "generation", "seq2seq"])
         check_range(self, "limit draws", 1)
         check_range(self, "seq_len", 2)
         sampling = {f.name for f in fields(SamplingOptions)} - {"seed", "batch_size"}
-        if unused := changed(self, {*sampling, "judge"} if self.task == "perplexity" else {"seq_len", "draws"}):
+        others = {"perplexity": {*sampling, "judge"}, "generation": {"seq_len", "draws"}}
+        if unused := changed(self, others.get(self.task, {"seq_len", "draws", "judge"})):
             raise InputError(f"{', '.join(unused)} cannot be used with the {self.task} task")
-        if self.task == "perplexity" and self.data is None:
-            raise InputError("the perplexity task needs data: the held-out text or rows to score")
+        if self.task != "generation" and self.data is None:
+            raise InputError(f"the {self.task} task needs data: the held-out text or rows to score")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +64,9 @@ class BenchOptions(LoadOptions):
     """Lengths of prompts made of random tokens. By default 64, or a quarter of a shorter context."""
     new_tokens: Sequence[int] = ()
     """Lengths of completions. By default 64, or half of a shorter context."""
-    schedules: Sequence[str] = ("tokens_per_step=1", "tokens_per_step=4", "tokens_per_step=8")
-    """Sampling options for the diffusion model, each as in threshold=0.9 or steps=16,remasking=margin."""
+    schedules: Sequence[str] = ()
+    """Sampling options for the diffusion model, each as in threshold=0.9 or steps=16,remasking=margin. By default 1, 4
+    and 8 tokens a pass; for embedding, 10 and 20 steps."""
     prompts: str | Path | None = None
     """A file of real prompts. Their completions may stop early; the others always have the full length."""
     limit: int = 32
@@ -92,8 +95,8 @@ class BenchOptions(LoadOptions):
             raise InputError("accuracy needs prompts: rows with a prompt and a completion")
         if self.prompt_tokens and (self.prompts or self.quality):
             raise InputError("prompt_tokens makes random prompts, so it cannot be used with prompts or quality")
-        if not self.batch_sizes or not self.schedules:
-            raise InputError("batch_sizes and schedules each need at least one value")
+        if not self.batch_sizes:
+            raise InputError("batch_sizes needs at least one value")
         if isinstance(self.schedules, str):
             raise InputError(f"schedules is a list, as in [{self.schedules!r}]")
         for schedule in self.schedules:

@@ -8,6 +8,7 @@ from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.metric import Metric, perplexity_of
 from diffusionlm.evaluation.options import EvalOptions
+from diffusionlm.families.base import with_likelihood
 from diffusionlm.families.likelihood import log_likelihoods
 from diffusionlm.language_model import LanguageModel
 
@@ -16,6 +17,7 @@ _EXAMPLES_HELD = 1024
 
 def perplexity(model: LanguageModel, source: Source, options: EvalOptions) -> Metric:
     """Every family scores the same tokens in the same windows. The error covers both windows and noise."""
+    family = with_likelihood(model.family)
     seq_len, context = options.seq_len or model.default_seq_len, model.transformer.config.context
     if seq_len > context:
         raise InputError(f"seq_len ({seq_len}) is beyond the model's context of {context}")
@@ -24,7 +26,7 @@ def perplexity(model: LanguageModel, source: Source, options: EvalOptions) -> Me
     parts, tokens = [], []
     for start in range(0, count, _EXAMPLES_HELD):
         batch = [examples.example(i) for i in range(start, min(start + _EXAMPLES_HELD, count))]
-        parts.append(log_likelihoods(model.transformer, model.family, batch, options.draws, options.seed))
+        parts.append(log_likelihoods(model.transformer, family, batch, options.draws, options.seed))
         tokens += [example.answer_length for example in batch]
     estimates = np.concatenate(parts)
     value, stderr = perplexity_of(estimates.mean(1) if count > 1 else estimates[0], tokens)

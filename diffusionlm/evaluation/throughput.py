@@ -22,10 +22,14 @@ from diffusionlm.evaluation.machine import hardware, weight_bytes, working_bytes
 from diffusionlm.evaluation.options import BenchOptions, parse_schedule
 from diffusionlm.evaluation.plots import check_image_path, plot_benchmark
 from diffusionlm.families.autoregressive import Autoregressive
+from diffusionlm.families.embedding import Embedding
 from diffusionlm.language_model import LanguageModel, load
-from diffusionlm.options import called_with, changed
+from diffusionlm.options import called_with
 
 log = logging.getLogger(__name__)
+
+_REMASKING_SCHEDULES = ["tokens_per_step=1", "tokens_per_step=4", "tokens_per_step=8"]
+_SCHEDULES = {"ar": [""], "embedding": ["steps=10", "steps=20"]}
 
 Result = dict[str, Any]
 Quality = Callable[[Sequence[Question], list[str]], Result]
@@ -94,13 +98,10 @@ def _measure(
 
 def _contenders(options: BenchOptions) -> list[Contender]:
     model = load(options.model, dtype=options.dtype, device=options.device, attention=options.attention)
-    if model.family.exact and changed(options, ["schedules"]):
+    if model.family.exact and options.schedules:
         raise InputError("schedules cannot be used with a model of the ar family")
-    contenders = (
-        [Contender(model, "")]
-        if model.family.exact
-        else [Contender(model, s, parse_schedule(s)) for s in options.schedules]
-    )
+    schedules = options.schedules or _SCHEDULES.get(model.family.name, _REMASKING_SCHEDULES)
+    contenders = [Contender(model, s, parse_schedule(s) if s else {}) for s in schedules]
     if options.baseline:
         baseline = load(options.baseline, dtype=options.dtype, device=options.device, attention=options.attention)
         if not baseline.family.exact:
@@ -108,6 +109,8 @@ def _contenders(options: BenchOptions) -> list[Contender]:
         if baseline.tokenizer.hf.get_vocab() != model.tokenizer.hf.get_vocab():
             log.warning("The baseline has another tokenizer, so its tokens are not the same amount of text")
         contenders.append(Contender(baseline, "baseline" if model.family.exact else ""))
+    elif isinstance(model.family, Embedding):
+        raise InputError("an embedding model's weights cannot be decoded causally; give an ar model as baseline")
     elif not model.family.exact:
         causal = replace(model, family=Autoregressive(model.family.mask_id))
         contenders.append(Contender(causal, "same weights", meaningful=False))
@@ -121,7 +124,7 @@ def _questions(options: BenchOptions) -> list[Question]:
     if options.prompts is None:
         return [Question("")] * options.limit if options.quality else []
     questions = list(itertools.islice(read_questions(Source(options.prompts, SourceOptions())), options.limit))
-    if options.quality == "accuracy" and any(question.answer is None for question in questions):
+    if options.quality == "accuracy" and not all(question.references for question in questions):
         raise InputError(f"accuracy needs a completion beside every prompt in {options.prompts}")
     return questions
 
@@ -170,5 +173,7 @@ def _quality(options: BenchOptions, model: LanguageModel) -> Quality | None:
 
 
 def _accuracy(questions: Sequence[Question], texts: list[str]) -> Result:
-    right = [text.strip() == str(question.answer).strip() for question, text in zip(questions, texts, strict=True)]
+    right = [
+        text.strip() in map(str.strip, question.references) for question, text in zip(questions, texts, strict=True)
+    ]
     return {"accuracy": statistics.fmean(right)}

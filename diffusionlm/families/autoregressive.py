@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from diffusionlm.families.base import Example, Family, Noised, Position
+from diffusionlm.families.base import Example, Noised, Position, TokenFamily
 from diffusionlm.families.schedule import NoiseSchedule
 
 
 @dataclass(frozen=True)
-class Autoregressive(Family):
+class Autoregressive(TokenFamily):
     name = "ar"
     shift = 1
     exact = True

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from diffusionlm.errors import InputError
 from diffusionlm.families.schedule import NoiseSchedule
 
 Ints = NDArray[np.int64]
@@ -66,6 +67,35 @@ class Family(ABC):
         """How many positions the model is shown when the tokens of interest stop at `end`."""
         return end
 
+    def filled(self, example: Example) -> Example:
+        """The answer with its last token, the end token, repeated to the end of the canvas."""
+        length = len(example.tokens)
+        fill = self.canvas_end(example.prompt_length, length) - length
+        return replace(example, tokens=np.pad(example.tokens, (0, fill), mode="edge"))
+
+
+@dataclass(frozen=True)
+class FixedCanvas(Family):
+    """Every position sees every other, on a canvas whose length is settled before decoding starts."""
+
+    answer_length: int | None = None
+    """Fine-tuning fills every answer to this length, so the canvas says nothing of where an answer ends."""
+    seq_len: int | None = None
+    """After a long prompt, that fill stops here."""
+
+    def visible_end(self, position: Position, canvas_end: Any) -> Position:
+        return position * 0 + canvas_end
+
+    def canvas_end(self, prompt_length: int, end: int) -> int:
+        if self.answer_length is None or self.seq_len is None:
+            return end
+        return max(end, min(prompt_length + self.answer_length, self.seq_len))
+
+
+@dataclass(frozen=True)
+class TokenFamily(Family):
+    """The model reads tokens and scores tokens, so it has a likelihood or a bound on one."""
+
     @abstractmethod
     def training_noise(
         self, examples: Sequence[Example], rng: np.random.Generator, schedule: NoiseSchedule
@@ -75,3 +105,9 @@ class Family(ABC):
     @abstractmethod
     def likelihood_noise(self, example: Example, rng: np.random.Generator, draws: int) -> list[Noised]:
         """Draws whose mean score estimates the log-likelihood of the answer, or a lower bound on it."""
+
+
+def with_likelihood(family: Family) -> TokenFamily:
+    if not isinstance(family, TokenFamily):
+        raise InputError(f"the {family.name} family has no likelihood or perplexity; evaluate its samples instead")
+    return family

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diffusionlm.families.base import Example, Family, Ints, Noised
+from diffusionlm.families.base import Example, Ints, Noised, TokenFamily
 from diffusionlm.families.schedule import Floats, NoiseSchedule
 
 
 @dataclass(frozen=True)
-class MaskingFamily(Family):
+class MaskingFamily(TokenFamily):
     """Answer tokens with the same clean context form a block, and share a noise level."""
 
     def blocks(self, example: Example) -> Ints:

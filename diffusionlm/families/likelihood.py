@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from diffusionlm.families.base import Example, Family, Noised
+from diffusionlm.families.base import Example, Noised, TokenFamily
 from diffusionlm.families.schedule import Floats
 from diffusionlm.families.scoring import score
 from diffusionlm.model.transformer import Transformer
@@ -15,7 +15,7 @@ _TOKENS_PER_PASS = 4096
 
 
 def log_likelihoods(
-    transformer: Transformer, family: Family, examples: Sequence[Example], draws: int, seed: int
+    transformer: Transformer, family: TokenFamily, examples: Sequence[Example], draws: int, seed: int
 ) -> Floats:
     """[examples, draws] estimates of log p(answer | prompt), with one column where that is exact.
 
@@ -30,7 +30,7 @@ def log_likelihoods(
     return np.reshape(totals, (len(examples), 1 if family.exact else draws))
 
 
-def token_terms(transformer: Transformer, family: Family, items: Iterable[Noised]) -> Iterator[Floats]:
+def token_terms(transformer: Transformer, family: TokenFamily, items: Iterable[Noised]) -> Iterator[Floats]:
     """For each item, every answer token's weighted log-probability, which is zero where it is not scored."""
     for batch in _passes(items):
         with torch.no_grad():

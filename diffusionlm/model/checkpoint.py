@@ -65,7 +65,7 @@ def read_checkpoint(source: str | Path, dtype: torch.dtype, device: torch.device
             settings = read_json(folder / SETTINGS)
             if settings["format_version"] > FORMAT_VERSION:
                 raise InputError(f"format {settings['format_version']} needs a newer diffusionlm")
-            transformer = Transformer(TransformerConfig(**settings["transformer"]))
+            transformer = Transformer(TransformerConfig.from_json(settings["transformer"]))
             names = {name: [name] for name in transformer.state_dict()}
             family, stop_ids = settings["family"], settings["stop_ids"]
         else:

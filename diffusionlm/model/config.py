@@ -1,6 +1,7 @@
 """The shape of a transformer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from diffusionlm.errors import InputError
 from diffusionlm.options import check_range
@@ -25,11 +26,21 @@ class ModelSize:
 
 PRESETS = {
     "tiny": ModelSize(layers=4, width=128, heads=4, mlp_width=512),
+    "mini": ModelSize(layers=3, width=256, heads=4, mlp_width=512),
     "small": ModelSize(layers=6, width=256, heads=4, mlp_width=768),
     "base": ModelSize(layers=12, width=768, heads=12, mlp_width=2048),
     "medium": ModelSize(layers=24, width=1024, heads=16, mlp_width=3072, key_heads=8),
     "1b": ModelSize(layers=16, width=2048, heads=32, mlp_width=8192, key_heads=8),
 }
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """For embedding diffusion: the width of a token's embedding, and what else the network takes."""
+
+    width: int
+    self_conditioning: bool
+    absorbing: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,12 @@ class TransformerConfig:
     """Llama 3's settings, by their published names. `factor` alone is linear scaling."""
     norm_eps: float = 1e-5
     tied_head: bool = True
+    latent: LatentConfig | None = None
+
+    @staticmethod
+    def from_json(settings: dict[str, Any]) -> "TransformerConfig":
+        latent: Any = settings.get("latent")
+        return replace(TransformerConfig(**settings), latent=latent and LatentConfig(**latent))
 
     @staticmethod
     def of(size: ModelSize, vocab_size: int, context: int) -> "TransformerConfig":

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from diffusionlm.errors import InputError
 from diffusionlm.model.cache import KVCache
 from diffusionlm.model.config import TransformerConfig
+from diffusionlm.model.latent import Latent
 from diffusionlm_kernels.attention import Job, attention, resolve
 from diffusionlm_kernels.errors import BackendError
 from diffusionlm_kernels.layer import Slots, rms_norm, rotate_heads, swiglu
@@ -78,7 +79,8 @@ class Transformer(nn.Module):
         self.embedding = None if config.tied_head else nn.Parameter(torch.empty(config.vocab_size, config.width))
         self.layers: Any = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.Parameter(torch.ones(config.width))
-        self.head = Linear(config.width, config.vocab_size, wide=True)
+        self.head = Linear((config.latent or config).width, config.vocab_size, wide=True)
+        self.latent = Latent(config.latent, config.width, config.vocab_size) if config.latent else None
         self.gradient_checkpointing = False
         self.backend = "auto"
         self._attention: Callable[..., Tensor] = attention

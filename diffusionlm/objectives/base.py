@@ -40,3 +40,11 @@ class Objective(nn.Module, ABC):
     @abstractmethod
     def validation_loss(self) -> float | None:
         """The same number for the same weights, or None if nothing is held out."""
+
+    def validation_scores(self) -> dict[str, float]:
+        """Measures of samples on what is held out. The first, where higher is better, then picks the best weights."""
+        return {}
+
+    def after_update(self) -> dict[str, float]:
+        """Called on every process once a batch has been through `forward`. Returns more metrics."""
+        return {}

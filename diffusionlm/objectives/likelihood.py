@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from diffusionlm.data.examples import TrainingData, Windows
-from diffusionlm.families.base import Example, Family, Noised
+from diffusionlm.families.base import Example, Noised, TokenFamily
 from diffusionlm.families.block import Block
 from diffusionlm.families.likelihood import log_likelihoods, token_terms
 from diffusionlm.families.masked import Masked
@@ -40,7 +40,7 @@ class Likelihood(Objective):
     def __init__(
         self,
         transformer: Transformer,
-        family: Family,
+        family: TokenFamily,
         data: TrainingData,
         options: LikelihoodOptions,
         spread: Spread,
@@ -56,7 +56,7 @@ class Likelihood(Objective):
         self.loss: Callable[[Scores], Tensor] = (
             options.objective if callable(options.objective) else negative_log_likelihood
         )
-        survival = options.noise_schedule
+        survival = options.noise_schedule or "linear"
         self.schedule = NoiseSchedule(survival if callable(survival) else SURVIVALS[survival])
         self.saved_state = {"noise_range": options.noise_range or (0.0, 1.0)}
 
@@ -93,11 +93,7 @@ class Likelihood(Objective):
 
     def _filled(self, example: Example) -> Example:
         """Fill the canvas with end tokens, which are masked and scored like the answer. A full one is unchanged."""
-        length = len(example.tokens)
-        if isinstance(self.data.train, Windows):
-            return example
-        end = self.family.canvas_end(example.prompt_length, length)
-        return replace(example, tokens=np.pad(example.tokens, (0, end - length), mode="edge"))
+        return example if isinstance(self.data.train, Windows) else self.family.filled(example)
 
     def _search(self, family: Block, step: int) -> tuple[float, float]:
         """It reads the coming batches, not the held-out ones, so validating or not leaves training the same."""

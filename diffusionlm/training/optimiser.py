@@ -1,4 +1,4 @@
-"""AdamW with its learning-rate schedule and an optional moving average, as plain tensors for a checkpoint."""
+"""AdamW or Muon, with the learning-rate schedule and an optional moving average, as plain tensors for a checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +13,21 @@ class Optimiser:
     def __init__(self, module: nn.Module, options: TrainOptions, peak_lr: float) -> None:
         self.options, self.peak_lr = options, peak_lr
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        weights = list(self.parameters.values())
+        by_muon = {
+            n for n, p in self.parameters.items() if options.optimiser == "muon" and ".layers." in n and p.ndim > 1
+        }
+        weights = [p for name, p in self.parameters.items() if name not in by_muon]
         groups = [
             {"params": [p for p in weights if p.ndim > 1], "weight_decay": options.weight_decay},
             {"params": [p for p in weights if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self.adam = torch.optim.AdamW(groups, betas=options.betas, fused=True)
+        self.rules: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=options.betas, fused=True)]
+        if by_muon:  # its updates are scaled to the size of AdamW's, so one rate serves both
+            matrices = [p for name, p in self.parameters.items() if name in by_muon]
+            self.rules.append(
+                torch.optim.Muon(matrices, weight_decay=options.weight_decay, adjust_lr_fn="match_rms_adamw")
+            )
+        self._rule = {p: rule for rule in self.rules for group in rule.param_groups for p in group["params"]}
         self.average = {name: p.detach().clone() for name, p in self.parameters.items() if options.ema}
 
     def lr(self, step: int) -> float:
@@ -30,10 +39,11 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, step: int) -> None:
-        for group in self.adam.param_groups:
-            group["lr"] = self.lr(step)
-        self.adam.step()
-        self.adam.zero_grad()
+        for rule in self.rules:
+            for group in rule.param_groups:
+                group["lr"] = self.lr(step)
+            rule.step()
+            rule.zero_grad()
         if decay := self.options.ema:
             # Adam's bias correction: the initial weights have no share in the average.
             share = (1 - decay) / (1 - decay**step)
@@ -54,15 +64,14 @@ class Optimiser:
 
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint's weights, which are the averaged ones, leave out."""
-        state = {f"{key}/{name}": x for name, p in self.parameters.items() for key, x in self.adam.state[p].items()}
+        state = {f"{key}/{name}": x for name, p in self.parameters.items() for key, x in self._rule[p].state[p].items()}
         return state | {f"live/{name}": self.parameters[name].detach() for name in self.average}
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor]) -> None:
         """Call it when the module holds the checkpoint's weights."""
         for name, p in self.parameters.items():
-            self.adam.state[p] = {
-                k: state[f"{k}/{name}"].to(p.device, copy=True) for k in ("step", "exp_avg", "exp_avg_sq")
-            }
+            keys = ["step", "exp_avg", "exp_avg_sq"] if self._rule[p] is self.rules[0] else ["momentum_buffer"]
+            self._rule[p].state[p] = {key: state[f"{key}/{name}"].to(p.device, copy=True) for key in keys}
             if name in self.average:
                 p.copy_(state[f"live/{name}"])

@@ -7,26 +7,26 @@ from pathlib import Path
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.errors import InputError
 from diffusionlm.model.config import ModelSize
-from diffusionlm.objectives.options import LikelihoodOptions
+from diffusionlm.objectives.options import EmbeddingOptions, LikelihoodOptions
 from diffusionlm.options import changed, check_choice, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(LikelihoodOptions, SourceOptions):
+class TrainOptions(LikelihoodOptions, EmbeddingOptions, SourceOptions):
     """Pretrain on text, or fine-tune on prompts and completions."""
 
     model: str | Path | ModelSize
-    """A preset (tiny, small, base, medium, 1b), or a checkpoint or hub id to start from."""
+    """A preset (tiny, mini, small, base, medium, 1b), or a checkpoint or hub id to start from."""
     data: str | Path
     """A text, JSON Lines, JSON, CSV or Parquet file, a folder of them, or a Hugging Face data set as ID[:SPLIT]."""
     out: str | Path
     """The run folder."""
     family: str | None = None
-    """ar, masked or block. By default the checkpoint's, or block for a preset."""
+    """ar, masked, block or embedding. By default the checkpoint's, or block for a preset."""
     block_size: int | None = None
     """Tokens in a block of the block family. By default the checkpoint's, or 16."""
     answer_length: int | None = None
-    """The canvas that masked fine-tuning fills every answer to. By default the longest answer fits."""
+    """The canvas that masked and embedding fill every answer to. By default the longest answer fits."""
     tokenizer: str | Path | None = None
     """A Hugging Face tokenizer for a preset. By default a BPE is trained on the data."""
     vocab_size: int | None = None
@@ -39,6 +39,8 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
     """Passes that each process splits its share of a batch into. It saves memory and changes no result."""
     steps: int = 1000
     """Updates in the whole run."""
+    optimiser: str = "adamw"
+    """adamw, or muon: Muon for the layers' matrices and AdamW for the rest. It suits thousands of tokens an update."""
     lr: float | None = None
     """The peak learning rate. By default 0.25 / width for a preset, and a tenth of that for a checkpoint."""
     warmup_steps: int = 30
@@ -46,7 +48,7 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
     decay_share: float = 0.3
     """The share of the later updates over which the rate falls linearly towards zero, at the end."""
     weight_decay: float = 0.1
-    """AdamW's decay, on matrices only."""
+    """The decay, on matrices only."""
     betas: tuple[float, float] = (0.9, 0.95)
     """AdamW's betas."""
     max_grad_norm: float = 1.0
@@ -81,7 +83,8 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
     """Start the run, continue it if it stopped, or extend it to more steps."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        LikelihoodOptions.__post_init__(self)
+        EmbeddingOptions.__post_init__(self)
         counts = "batch_size accumulation steps validation_size eval_every save_every keep_checkpoints"
         check_range(self, f"block_size answer_length {counts}", 1)
         check_range(self, "seq_len", 2)
@@ -91,8 +94,9 @@ class TrainOptions(LikelihoodOptions, SourceOptions):
         check_range(self, "decay_share", 0, 1)
         check_range(self, "betas ema", 0, 0.999999)
         check_range(self, "validation_share", 0, 0.5)
+        check_choice("optimiser", self.optimiser, ["adamw", "muon"])
         if self.family is not None:
-            check_choice("family", self.family, ["ar", "masked", "block"])
+            check_choice("family", self.family, ["ar", "masked", "block", "embedding"])
         if self.dtype is not None:
             check_choice("dtype", self.dtype, ["float32", "bfloat16"])
         if self.validation_data is not None and changed(self, ["validation_share"]):

@@ -1,9 +1,8 @@
 """From options to the model and data of a run."""
 
 import hashlib
-import logging
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from diffusionlm.data.corpus import Corpus, tokenise, train_tokenizer
@@ -11,17 +10,20 @@ from diffusionlm.data.examples import STREAM_CHUNK, TrainingData, examples_of
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
 from diffusionlm.families.autoregressive import Autoregressive
+from diffusionlm.families.base import FixedCanvas
 from diffusionlm.families.block import DEFAULT_BLOCK_SIZE, Block
-from diffusionlm.families.masked import Masked
+from diffusionlm.families.embedding import Embedding, signal_table
+from diffusionlm.families.schedule import SURVIVALS
 from diffusionlm.language_model import LanguageModel, check_family, load
-from diffusionlm.model.config import PRESETS, ModelSize, TransformerConfig
+from diffusionlm.model.config import PRESETS, LatentConfig, ModelSize, TransformerConfig
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
-from diffusionlm.options import changed
+from diffusionlm.objectives.options import EmbeddingOptions
+from diffusionlm.options import changed, check_choice
 from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.run_folder import Digest
 
-log = logging.getLogger(__name__)
+_EMBEDDING_ONLY = [f.name for f in fields(EmbeddingOptions)]
 
 
 def preset_size(options: TrainOptions) -> ModelSize | None:
@@ -45,8 +47,11 @@ def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel,
 
     needed = STREAM_CHUNK * math.ceil(options.steps * options.batch_size / STREAM_CHUNK + 1) + options.validation_size
     corpus = tokenise(source, model.tokenizer, seq_len, needed if options.streaming else None)
-    answer_length = _answer_length(options, corpus, seq_len) if isinstance(model.family, Masked) else None
-    if isinstance(model.family, Masked):
+    answer_length = None
+    if isinstance(model.family, FixedCanvas):
+        answer_length = _answer_length(options, corpus, seq_len)
+        if isinstance(model.family, Embedding):  # it has seen no shorter window, so it always samples a whole one
+            answer_length = answer_length or seq_len - 1
         model.family = replace(model.family, answer_length=answer_length, seq_len=seq_len if answer_length else None)
     train = examples_of(corpus, seq_len, answer_length, options.streaming)
     if held_out:
@@ -82,7 +87,10 @@ def _starting_model(options: TrainOptions, source: Source) -> LanguageModel:
             tokenizer = Tokenizer.load(options.tokenizer)
         else:
             tokenizer = train_tokenizer(source, options.vocab_size or 4096)
-        transformer = Transformer(TransformerConfig.of(size, len(tokenizer), seq_len)).initialise(options.seed)
+        config = TransformerConfig.of(size, len(tokenizer), seq_len)
+        if family == "embedding":
+            return _embedding_model(options, config, tokenizer)
+        transformer = Transformer(config).initialise(options.seed)
         model = LanguageModel(transformer, tokenizer, Autoregressive(), [tokenizer.end_id])
     else:
         name = str(options.model)
@@ -93,21 +101,42 @@ def _starting_model(options: TrainOptions, source: Source) -> LanguageModel:
         model = load(name, dtype="float32", device="cpu")
         family = options.family or model.family.name
         _check_family_options(options, family)
+        fixed = changed(options, {"noise_schedule", *_EMBEDDING_ONLY} - {"importance_sampling"})
+        if isinstance(model.family, Embedding) and family == "embedding" and fixed:
+            raise InputError(f"{', '.join(fixed)} can be set only for a preset; a checkpoint keeps its own")
     model.convert(family, options.block_size)
     return model
+
+
+def _embedding_model(options: TrainOptions, config: TransformerConfig, tokenizer: Tokenizer) -> LanguageModel:
+    latent = LatentConfig(options.embedding_width, options.self_conditioning, options.absorbing)
+    transformer = Transformer(replace(config, latent=latent)).initialise(options.seed)
+    if not options.normalise_embeddings:  # start at the size of the noise
+        transformer.head.weight.data /= transformer.head.weight.data.std()
+    schedule, steps = options.noise_schedule or "focused", options.diffusion_steps
+    family = Embedding(
+        noise_schedule=signal_table(schedule, steps) if callable(schedule) else schedule,
+        diffusion_steps=steps,
+        loss=options.embedding_loss,
+        normalised=options.normalise_embeddings,
+    )
+    return LanguageModel(transformer, tokenizer, family, [tokenizer.end_id])
 
 
 def _check_family_options(options: TrainOptions, family: str) -> None:
     check_family(family, options.block_size)
     unused = {
-        "ar": ["answer_length", "noise_schedule", "noise_range", "noise_search_every"],
-        "masked": ["noise_search_every"],
-        "block": ["answer_length"],
+        "ar": ["answer_length", "noise_schedule", "noise_range", "noise_search_every", *_EMBEDDING_ONLY],
+        "masked": ["noise_search_every", *_EMBEDDING_ONLY],
+        "block": ["answer_length", *_EMBEDDING_ONLY],
+        "embedding": ["objective", "noise_range", "noise_search_every"],
     }
     if refused := changed(options, unused[family]):
         raise InputError(f"{', '.join(refused)} cannot be used with the {family} family")
-    if family == "block" and options.attention == "flash":
-        raise InputError("flash attention cannot express the two streams of block training; use auto")
+    if family != "embedding" and isinstance(options.noise_schedule, str):
+        check_choice(f"for {family}, noise_schedule", options.noise_schedule, SURVIVALS)
+    if family in ("block", "embedding") and options.attention == "flash":
+        raise InputError(f"flash attention cannot express the two ranges of {family} training; use auto")
 
 
 def _check_seq_len(seq_len: int, block_size: int) -> None:

@@ -17,7 +17,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from diffusionlm.errors import InputError
+from diffusionlm.families.base import with_likelihood
+from diffusionlm.families.embedding import Embedding
 from diffusionlm.language_model import choose_dtype
+from diffusionlm.objectives.base import Objective
+from diffusionlm.objectives.denoising import Denoising
 from diffusionlm.objectives.likelihood import Likelihood
 from diffusionlm.options import called_with
 from diffusionlm.training.optimiser import Optimiser
@@ -51,12 +55,18 @@ class Trainer:
         transformer.attention_backend(self.dtype, gradients=True)
         if options.compile:
             transformer.compile_layers()
-        self.objective = Likelihood(transformer, self.model.family, self.data, options, self.spread)
+        self.objective = self._objective()
         self.optimiser = Optimiser(self.objective, options, peak_lr(options, self.model))
         if state := self.folder.optimiser_state():
             self.optimiser.restore(state)
             self.objective.saved_state = self.folder.progress.objective
         self.wrapped = accelerator.prepare_model(self.objective)
+
+    def _objective(self) -> Objective:
+        model, family = self.model, self.model.family
+        if isinstance(family, Embedding):
+            return Denoising(model, family, self.data, self.options.importance_sampling, self.spread)
+        return Likelihood(model.transformer, with_likelihood(family), self.data, self.options, self.spread)
 
     def spread(self, function: Callable[[Sequence[Any]], Sequence[Any]], items: Sequence[Any]) -> list[Any]:
         """Shares may be uneven or empty: no item is repeated to even them out."""
@@ -106,7 +116,7 @@ class Trainer:
         self.optimiser.step(step)
         rate = batch.tokens / (time.perf_counter() - start)
         metrics = {"step": step, "loss": loss, "lr": self.optimiser.lr(step), "tokens_per_second": rate}
-        return metrics | {"grad_norm": grad_norm} | batch.metrics
+        return metrics | {"grad_norm": grad_norm} | batch.metrics | self.objective.after_update()
 
     def _record(self, metrics: dict[str, float]) -> None:
         """Validate, log and save, in that order, so that a checkpoint never gets ahead of the metrics."""
@@ -115,12 +125,15 @@ class Trainer:
         state = self.optimiser.state() if main and (last or step % options.save_every == 0) else None
         with self.optimiser.averaged():
             loss = self.objective.validation_loss() if last or step % options.eval_every == 0 else None
+            scores = {} if loss is None else self.objective.validation_scores()
             if not main:
                 return
             if loss is not None:
-                metrics["validation_loss"] = loss
-                log.info("Step %d of %d: validation loss %.4f", step, options.steps, loss)
-                if progress.best_loss is None or loss < progress.best_loss:
+                metrics |= (measured := {"validation_loss": loss} | scores)
+                summary = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in measured.items())
+                log.info("Step %d of %d: %s", step, options.steps, summary)
+                loss = -next(iter(scores.values()), -loss)
+                if progress.best_loss is None or loss <= progress.best_loss:
                     progress.best_loss = loss
                     self.folder.save_best(self.model)
             self.folder.log(metrics)
@@ -129,8 +142,10 @@ class Trainer:
                 self.folder.save(self.model, state)
 
     def _autocast(self) -> torch.autocast:
-        # Ours, not accelerate's, whose precision is fixed for the life of the process.
-        return torch.autocast(self.accelerator.device.type, torch.bfloat16, self.dtype is torch.bfloat16)
+        # Ours, not accelerate's, whose precision is fixed for the life of the process. Its cache of cast weights
+        # would hand those from a pass without gradients to the next pass, which needs them.
+        enabled = self.dtype is torch.bfloat16
+        return torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def _announce(self) -> None:
         options, examples = self.options, len(self.data.train)

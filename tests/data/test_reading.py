@@ -2,6 +2,8 @@ import csv
 import gzip
 import io
 import json
+import os
+import threading
 
 import pyarrow
 import pyarrow.parquet
@@ -145,8 +147,8 @@ def test_prompts_come_from_lines_or_rows(tmp_path):
     rows = [{"prompt": ""}, {"prompt": [1, 2]}, {"messages": CHAT[:2]}, {"messages": CHAT}, DICTS[0]]
     assert list(read_questions(written(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows))))) == [
         *map(Question, ["", [1, 2], CHAT[:2]]),
-        Question(CHAT[:4], "4"),
-        Question("007", "NA"),
+        Question(CHAT[:4], ("4",)),
+        Question("007", ("NA",)),
     ]
 
 
@@ -154,3 +156,24 @@ def test_utf8_that_starts_with_a_long_run_of_ascii(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_SAMPLE", 1000)
     text = "The cat sat on the mat.\n" * 100 + "café \N{RIGHT DOUBLE QUOTATION MARK}"
     assert list(written(tmp_path, "a.txt", text).records()) == [Text(text)]
+
+
+def test_a_pipe_gives_all_its_prompts_and_is_refused_as_a_corpus(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    lines = [f"line {n}" for n in range(20_000)]
+    threading.Thread(target=pipe.write_text, args=["\n".join(lines)], daemon=True).start()
+    assert [q.prompt for q in read_questions(Source(pipe, SourceOptions()))] == lines
+    with pytest.raises(InputError, match="is a pipe"):
+        Source(pipe, SourceOptions()).identity()
+
+
+def test_a_list_of_targets_gives_a_pair_for_each_and_a_missing_source_is_empty(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text(
+        '{"src": "a", "trg": ["b", "c"]}\n{"trg": "d"}\n{"src": null, "trg": "e"}'
+    )
+    assert list(Source(path, SourceOptions()).records()) == [
+        Pair("a", "b"),
+        Pair("a", "c"),
+        Pair("", "d"),
+        Pair("", "e"),
+    ]

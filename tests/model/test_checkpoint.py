@@ -8,7 +8,7 @@ import diffusionlm
 from diffusionlm import InputError
 
 
-@pytest.mark.parametrize("family", ["ar", "masked", "block"])
+@pytest.mark.parametrize("family", ["ar", "masked", "block", "embedding"])
 def test_a_checkpoint_knows_its_family_and_weights(saved, make_model, family):
     model, wanted = diffusionlm.load(saved / family, dtype="float32"), make_model(family)
     assert (model.family, model.transformer.config) == (wanted.family, wanted.transformer.config)

@@ -46,6 +46,7 @@ def launch(entry, options):
             1,
             {"family": "masked", "batch_size": 7, "accumulation": 2},
         ),
+        ([ROOT / "train/run.py", "--resume"], 3, {"family": "embedding", "batch_size": 5}),
     ],
 )
 def test_two_processes_equal_one(tmp_path, saved, pairs_file, weights, metrics, entry, held_out, extra):
@@ -53,7 +54,7 @@ def test_two_processes_equal_one(tmp_path, saved, pairs_file, weights, metrics, 
     rows = pairs_file.read_text().splitlines()[:held_out]
     (tmp_path / "held.jsonl").write_text("\n".join(rows))
     options = {
-        "model": saved / "ar",
+        "model": saved / ("embedding" if extra["family"] == "embedding" else "ar"),
         "data": pairs_file,
         "validation_data": tmp_path / "held.jsonl",
         "dtype": "float32",

@@ -1,0 +1,84 @@
+"""The embedding family's sampling chain. Without clamping it is differentiable from end to end."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.families.prediction import Packing, Predictor
+
+DEFAULT_STEPS = 20
+DEFAULT_SAMPLER = "ddim"
+
+
+class Chain:
+    """Targets on their way from pure noise, all end to end. Each has its own random stream, started from its key."""
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        sources: Sequence[Tensor],
+        lengths: Sequence[int],
+        keys: Sequence[int],
+        options: SamplingOptions,
+    ) -> None:
+        """Each source is [tokens, width] of embeddings, and each length that of a target."""
+        self.predictor, self.options, self.source = predictor, options, torch.cat(list(sources))
+        self.packing = Packing([len(source) for source in sources], lengths, self.source.device)
+        self._generators = [torch.Generator().manual_seed(key) for key in keys]
+        last = predictor.family.diffusion_steps - 1
+        self.times = np.linspace(last, 0, min(options.steps or DEFAULT_STEPS, last + 1)).round().astype(int)
+        self.passes = 0
+        self.z = predictor.centre + self._noise()
+        self.estimate: Tensor | None = None
+        """The latest prediction of the clean targets."""
+
+    @property
+    def finished(self) -> bool:
+        return self.passes == len(self.times)
+
+    def run(self) -> Sequence[Tensor]:
+        """Take the remaining steps, and return each target's clean embeddings."""
+        while not self.finished:
+            self.step()
+        assert self.estimate is not None
+        return self.estimate.split(self.packing.targets)
+
+    def step(self) -> Tensor:
+        """One pass of the network. Returns its output, which the rounding head reads."""
+        predictor, earlier = self.predictor, self.estimate
+        times = np.full(len(self._generators), self.times[self.passes])
+        output = predictor(self.packing, self.source, self.z, times, earlier, whole=False)
+        self.estimate = predictor.estimate(output)
+        if self.options.clamp:
+            self.estimate = predictor.table[predictor.nearest(self.estimate)]
+        self.passes += 1
+        if not self.finished:
+            self.z = self._moved(self.estimate, earlier)
+        return self.estimate if predictor.family.regresses else output
+
+    def _moved(self, clean: Tensor, earlier: Tensor | None) -> Tensor:
+        """With a = sqrt(abar), s = sqrt(1 - abar) and h the rise in log(a / s), a step from t to u is
+
+        z_u = (s_u / s_t) e^(-eta h) z_t + a_u (1 - e^(-(1 + eta) h)) z_0 + s_u sqrt(1 - e^(-2 eta h)) noise
+
+        about the absorbing vector. eta = 0 is DDIM and eta = 1 is DDPM. DPM-Solver++(2M) is DDIM with z_0
+        extrapolated from the last two predictions, except in the last step, where that is unstable.
+        """
+        sampler, centre, u = self.options.sampler or DEFAULT_SAMPLER, self.predictor.centre, self.passes
+        shares = self.predictor.signal_shares[self.times]
+        rises = np.diff(np.log(shares / (1 - shares)) / 2)
+        h, eta, deviation = rises[u - 1], float(sampler == "ddpm"), math.sqrt(1 - shares[u])
+        if sampler == "dpm_solver" and earlier is not None and u < len(rises):
+            clean = clean + (clean - earlier) * (h / (2 * rises[u - 2]))
+        kept = deviation / math.sqrt(1 - shares[u - 1]) * math.exp(-eta * h)
+        z = centre + kept * (self.z - centre) - math.sqrt(shares[u]) * math.expm1(-(1 + eta) * h) * (clean - centre)
+        return z + deviation * math.sqrt(-math.expm1(-2 * h)) * self._noise() if eta else z
+
+    def _noise(self) -> Tensor:
+        scale = 1.0 if self.options.temperature is None else self.options.temperature
+        shapes = zip(self.packing.targets, self._generators, strict=True)
+        return scale * torch.cat([torch.randn(n, self.predictor.width, generator=g) for n, g in shapes]).to(self.source)

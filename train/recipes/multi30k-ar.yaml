@@ -1,0 +1,13 @@
+# Multi30k, German to English, on a CPU: the autoregressive twin. See docs/results.md.
+# Pass --data and --validation_data: files with src and trg columns.
+model: mini
+family: ar
+out: runs/multi30k-ar
+vocab_size: 8192
+seq_len: 96
+batch_size: 64
+optimiser: muon
+lr: 0.0025
+decay_share: 0.7
+steps: 2000
+eval_every: 500

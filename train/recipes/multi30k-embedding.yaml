@@ -1,0 +1,15 @@
+# Multi30k, German to English, on a CPU: embedding diffusion. See docs/results.md.
+# Pass --data and --validation_data: files with src and trg columns.
+model: mini
+family: embedding
+answer_length: 28
+embedding_width: 64
+out: runs/multi30k-embedding
+vocab_size: 8192
+seq_len: 96
+batch_size: 64
+optimiser: muon
+lr: 0.0025
+decay_share: 0.7
+steps: 5000
+eval_every: 500
