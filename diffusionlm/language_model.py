@@ -71,6 +71,7 @@ class LanguageModel:
 
     def updates(self, prompts: Prompts, options: SamplingOptions) -> Iterator[Update]:
         """`stream`, for options that are already an object."""
+        # Without details, the embedding family rounds only its last pass, and there would be nothing to show.
         engine = self.engine(replace(options, details=True) if isinstance(self.family, Embedding) else options)
         for rows in engine.run(self.encode(prompts, chat=options.chat)):
             for row in rows:
@@ -82,7 +83,8 @@ class LanguageModel:
         if options.mbr:
             from diffusionlm.overlap import consensus
 
-            drawn = self.completions(prompts, replace(options, mbr=None, num_samples=options.num_samples * options.mbr))
+            count, temperature = options.num_samples * options.mbr, options.draw_temperature
+            drawn = self.completions(prompts, replace(options, mbr=None, num_samples=count, temperature=temperature))
             while candidates := list(itertools.islice(drawn, options.mbr)):
                 chosen = candidates[consensus([candidate.text for candidate in candidates])]
                 yield replace(chosen, forward_passes=sum(candidate.forward_passes for candidate in candidates))
@@ -100,6 +102,8 @@ class LanguageModel:
             raise InputError("mbr chooses among finished completions, so it cannot be streamed or stepped")
         canvas = Canvas(self.family, self.tokenizer, self.stop_ids, self.transformer.config.context, options)
         if isinstance(self.family, Embedding):
+            if self.transformer.backend == "flash":
+                raise InputError("flash attention cannot express the two ranges of the embedding family; use auto")
             return ChainEngine(self.transformer, self.family, canvas)
         return Engine(self.transformer, canvas)
 

@@ -24,7 +24,7 @@ def read_questions(source: Source) -> Iterator[Question]:
     candidates = [column_name(named)] if named else ["messages", *dict(PAIRS), "text"]
 
     def column(names: Collection[str]) -> str | None:
-        return next((name for name in candidates if name in names), None)
+        return next((name for name in candidates if name in names), "trg" if set(names) == {"trg"} else None)
 
     found = False
     for entry in source.entries(lambda names: column(names) is not None):
@@ -42,6 +42,8 @@ def read_questions(source: Source) -> Iterator[Question]:
 
 
 def _question(row: Row, column: str, source: Source) -> Question:
+    if column == "trg" and len(row[1]) == 1:  # a target with no source
+        row, column = (row[0], row[1] | {"src": ""}), "src"
     place, values = row
     value, pair = values[column], find_columns(values, source.options) or ()
     reference = values[pair[1]] if len(pair) == 2 else None

@@ -42,7 +42,9 @@ Record = Text | Pair | None
 
 def find_columns(names: Collection[str], options: SourceOptions) -> tuple[str, ...] | None:
     """The column of text or messages, or those of prompt and completion."""
-    candidates: list[tuple[str, ...]] = [("messages",), *PAIRS, ("text",), ("trg",)]
+    candidates: list[tuple[str, ...]] = [("messages",), *PAIRS, ("text",)]
+    if set(names) == {"trg"}:  # beside another column, a misnamed source would be dropped
+        candidates.append(("trg",))
     if options.text_column:
         candidates = [(options.text_column,)]
     elif options.prompt_column or options.completion_column:

@@ -10,6 +10,7 @@ from diffusionlm.decoding.row import Completion, Row
 from diffusionlm.errors import InputError
 from diffusionlm.families.base import Family, FixedCanvas
 from diffusionlm.families.block import Block
+from diffusionlm.families.embedding import Embedding
 from diffusionlm.model.tokenizer import Tokenizer
 
 _DEFAULT_LENGTH = 128
@@ -51,9 +52,14 @@ class Canvas:
         if isinstance(family, FixedCanvas):
             length = min(room, family.answer_length or length)
         length = options.max_new_tokens or max(length, options.min_new_tokens)
+        if isinstance(family, Embedding):  # it is only good on the canvas that it was trained on
+            canvas = min(room, family.answer_length or room)
+            if options.min_new_tokens > canvas:
+                raise InputError(f"prompt {index + 1} has a canvas of {canvas} tokens, fewer than min_new_tokens")
+            return min(length, canvas)
         if isinstance(family, FixedCanvas) and length > room:
             raise InputError(
-                f"prompt {index + 1} leaves room for {room} new tokens in this {family.name} model's context of "
+                f"prompt {index + 1} leaves room for {room} new tokens in this masked model's context of "
                 f"{self.context}, not {length}; lower max_new_tokens"
             )
         return length

@@ -23,12 +23,14 @@ class Chain:
         sources: Sequence[Tensor],
         lengths: Sequence[int],
         keys: Sequence[int],
+        temperatures: Sequence[float],
         options: SamplingOptions,
     ) -> None:
-        """Each source is [tokens, width] of embeddings, and each length that of a target."""
+        """For each target: its source's embeddings [tokens, width], its length, its key and its noise's scale."""
         self.predictor, self.options, self.source = predictor, options, torch.cat(list(sources))
         self.packing = Packing([len(source) for source in sources], lengths, self.source.device)
         self._generators = [torch.Generator().manual_seed(key) for key in keys]
+        self._temperatures = temperatures
         last = predictor.family.diffusion_steps - 1
         self.times = np.linspace(last, 0, min(options.steps or DEFAULT_STEPS, last + 1)).round().astype(int)
         self.passes = 0
@@ -79,6 +81,8 @@ class Chain:
         return z + deviation * math.sqrt(-math.expm1(-2 * h)) * self._noise() if eta else z
 
     def _noise(self) -> Tensor:
-        scale = 1.0 if self.options.temperature is None else self.options.temperature
-        shapes = zip(self.packing.targets, self._generators, strict=True)
-        return scale * torch.cat([torch.randn(n, self.predictor.width, generator=g) for n, g in shapes]).to(self.source)
+        targets, width = (
+            zip(self.packing.targets, self._generators, self._temperatures, strict=True),
+            self.predictor.width,
+        )
+        return torch.cat([scale * torch.randn(n, width, generator=g) for n, g, scale in targets]).to(self.source)

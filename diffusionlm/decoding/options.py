@@ -35,8 +35,8 @@ class SamplingOptions:
     min_new_tokens: int = 0
     """Do not stop before this many tokens."""
     temperature: float | None = None
-    """0 is greedy. By default 0, or 1 with top_k, top_p or several samples. For embedding it scales the noise,
-    and is 1 by default."""
+    """0 is greedy. By default 0; 0.4 with mbr; or 1 with top_k, top_p or several samples. For embedding it scales
+    the noise, and is also 1 for an empty prompt."""
     top_k: int | None = None
     """Draw among the k likeliest tokens."""
     top_p: float | None = None
@@ -140,6 +140,8 @@ class SamplingOptions:
     def draw_temperature(self) -> float:
         if self.temperature is not None:
             return self.temperature
+        if self.mbr and self.mbr > 1:
+            return 0.4
         return 1.0 if changed(self, ["top_k", "top_p", "num_samples"]) else 0.0
 
     def check_family(self, family: str) -> None:

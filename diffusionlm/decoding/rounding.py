@@ -43,7 +43,13 @@ class ChainEngine:
             tokens = torch.tensor([t for row in rows for t in row.tokens[: row.start]], device=self.transformer.device)
             sources = F.embedding(tokens, predictor.table).split([row.start for row in rows])
             lengths = [len(row.tokens) - row.start for row in rows]
-            yield rows, Chain(predictor, sources, lengths, [row.key for row in rows], self.options)
+            keys, temperatures = [row.key for row in rows], [self._temperature(row) for row in rows]
+            yield rows, Chain(predictor, sources, lengths, keys, temperatures, self.options)
+
+    def _temperature(self, row: Row) -> float:
+        """With no source, the noise is all that can make a text say something."""
+        free = self.options.temperature is None and row.tokens[: row.start] == [self.canvas.tokenizer.start_id]
+        return 1.0 if free else self.options.draw_temperature
 
     def _round(self, predictor: Predictor, rows: list[Row], output: Tensor) -> None:
         stops = sorted(self.canvas.stop_ids)

@@ -63,7 +63,7 @@ class BenchOptions(LoadOptions):
     prompt_tokens: Sequence[int] = ()
     """Lengths of prompts made of random tokens. By default 64, or a quarter of a shorter context."""
     new_tokens: Sequence[int] = ()
-    """Lengths of completions. By default 64, or half of a shorter context."""
+    """Lengths of completions. By default 64, or half of a shorter context, or an embedding model's canvas."""
     schedules: Sequence[str] = ()
     """Sampling options for the diffusion model, each as in threshold=0.9 or steps=16,remasking=margin. By default 1, 4
     and 8 tokens a pass; for embedding, 10 and 20 steps."""

@@ -1,10 +1,12 @@
 """Completions against references: overlap, exact match and diversity."""
 
-import itertools
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 
@@ -16,13 +18,15 @@ from diffusionlm.evaluation.metric import Metric, ratio
 from diffusionlm.evaluation.options import EvalOptions
 from diffusionlm.language_model import LanguageModel
 
+log = logging.getLogger(__name__)
+
 _SECTIONS = 10
 _NEIGHBOURS = 10
 
 
 def seq2seq(model: LanguageModel, source: Source, options: EvalOptions) -> list[Metric]:
     """Rows with the same prompt are one item with several references."""
-    questions = list(itertools.islice(read_questions(source), options.limit))
+    questions = list(islice(read_questions(source), options.limit))
     for number, question in enumerate(questions, 1):
         if not any(reference.strip() for reference in question.references):
             raise InputError(f"{source.name}: row {number} has no reference beside its prompt, in a column such as trg")
@@ -32,12 +36,19 @@ def seq2seq(model: LanguageModel, source: Source, options: EvalOptions) -> list[
     items: dict[tuple[int, ...], list[str]] = {}
     for prompt, question in zip(prompts, questions, strict=True):
         items.setdefault(tuple(prompt), []).extend(filter(str.strip, question.references))
+    if len(items) < len(prompts):
+        log.info("%d rows have %d distinct prompts, which get num_samples outputs each", len(prompts), len(items))
+    # An uncased tokenizer, say, cannot write a reference as it was typed.
+    decode, encode = model.tokenizer.decode, partial(model.tokenizer.encode, literal=True)
+    references = [[decode(ids) for ids in encode(item)] for item in items.values()]
+    if any(a.strip() != b.strip() for a, b in zip(chain(*references), chain(*items.values()), strict=True)):
+        log.warning("The tokenizer changes some references, so they are scored as it writes them")
 
     next(model.completions(prompts[:1], plain))  # kernels load outside the clock
     start = time.perf_counter()
     texts = [completion.text for completion in model.completions([*map(list, items)], options)]
     speed = Metric("seq2seq", "sentences_per_second", len(texts) / (time.perf_counter() - start), None, len(texts))
-    return [*text_metrics(texts, list(items.values()), options.num_samples), speed]
+    return [*text_metrics(texts, references, options.num_samples), speed]
 
 
 def text_metrics(texts: Sequence[str], references: overlap.References, samples: int) -> list[Metric]:

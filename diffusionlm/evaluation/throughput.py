@@ -133,13 +133,14 @@ def _workloads(
     options: BenchOptions, questions: list[Question], contenders: list[Contender]
 ) -> Iterator[tuple[list[Question], SamplingOptions]]:
     context = min(contender.model.transformer.config.context for contender in contenders)
+    canvas = family.answer_length if isinstance(family := contenders[0].model.family, Embedding) else None
     masks = [contender.model.family.mask_id for contender in contenders]
     vocabulary = [t for t in range(min(len(contender.model.tokenizer) for contender in contenders)) if t not in masks]
     rng = np.random.default_rng(options.seed)
     temperature = float(options.quality == "generation") if options.temperature is None else options.temperature
     for length, new, size in itertools.product(
         options.prompt_tokens or [max(1, min(64, context // 4))],
-        options.new_tokens or [min(64, context // 2)],
+        options.new_tokens or [min(64, context // 2, canvas or 64)],
         options.batch_sizes,
     ):
         sampling = SamplingOptions(

@@ -65,6 +65,7 @@ class Predictor:
             return self._network(packing, source, z, times, earlier, whole)
         # By Bayes' rule a token's logit is its prior plus log N(z | its embedding), which for embeddings of one
         # length is linear in z. So the network reads what z alone says of each token, and learns only the prior.
+        # A term in the absorbing vector that z does not affect is left to it too, so an absorbed z says nothing.
         signal, noise = self.scales(times, packing)
         evidence = (z - self.centre) * (signal / noise**2)
         with torch.set_grad_enabled(self.exact_gradients and torch.is_grad_enabled()):

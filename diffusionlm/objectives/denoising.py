@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -169,9 +170,10 @@ class Denoising(Objective):
         prompts = [e.tokens[: e.prompt_length].tolist() for e in examples]
         ends, decode = self.model.stop_ids, self.model.tokenizer.decode
         answers = [decode([t for t in e.tokens[e.prompt_length :].tolist() if t not in ends]) for e in examples]
-        pool = [a for a, e in zip(answers, examples, strict=True) if e.prompt_length == 1][:_MOST_REFERENCES]
-        references = [[a, *pool] if e.prompt_length == 1 else [a] for a, e in zip(answers, examples, strict=True)]
-        sample = partial(self.model.generate, steps=_SAMPLED_STEPS, batch_size=_VALIDATION_BATCH)
+        free = [isinstance(self.data.train, Windows) or p == [self.model.tokenizer.start_id] for p in prompts]
+        pool = list(compress(answers, free))[:_MOST_REFERENCES]
+        references = [[answer, *pool] if alone else [answer] for answer, alone in zip(answers, free, strict=True)]
+        sample = partial(self.model.generate, steps=_SAMPLED_STEPS, temperature=1.0, batch_size=_VALIDATION_BATCH)
         # A repeated prompt's samples are numbered within one call, so one process makes them all.
         texts = self.spread(lambda share: [out.text for every in share for out in sample(every)], [prompts])
         return {"validation_chrf": overlap.chrf(texts, references), "validation_bleu": overlap.bleu(texts, references)}

@@ -54,6 +54,6 @@ class EmbeddingOptions:
     def __post_init__(self) -> None:
         check_choice("embedding_loss", self.embedding_loss, ["cross_entropy", "diffuseq", "anchored"])
         check_range(self, "embedding_width", 2)
-        check_range(self, "diffusion_steps", 32, 10_000)
+        check_range(self, "diffusion_steps", 32, 8000)
         if self.embedding_loss == "cross_entropy" and not self.normalise_embeddings:
             raise InputError("cross_entropy alone needs normalise_embeddings, or embeddings just outgrow the noise")

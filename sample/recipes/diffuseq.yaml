@@ -1,5 +1,6 @@
 # The DiffuSeq paper's sampler, for an embedding model.
 sampler: ddpm
 steps: 2000
+temperature: 1
 clamp: true
 mbr: 10

@@ -177,3 +177,9 @@ def test_a_list_of_targets_gives_a_pair_for_each_and_a_missing_source_is_empty(t
         Pair("", "d"),
         Pair("", "e"),
     ]
+
+
+def test_a_misnamed_source_is_not_taken_for_none(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"quelle": "a", "trg": "b"}')
+    with pytest.raises(InputError, match="no usable column among quelle, trg"):
+        list(Source(path, SourceOptions()).records())

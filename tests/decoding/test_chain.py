@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,7 +30,7 @@ def gaussian_chain(**options):
     family = Embedding(noise_schedule="cosine", loss="diffuseq")
     oracle = Gaussian(family=family, width=50, centre=CENTRE, signal_shares=family.signal_shares(50, 9))
     oracle.estimate = lambda output: output
-    return Chain(oracle, [torch.zeros(1, 50, dtype=torch.float64)], [400], [0], SamplingOptions(**options))
+    return Chain(oracle, [torch.zeros(1, 50, dtype=torch.float64)], [400], [0], [1], SamplingOptions(**options))
 
 
 def test_solvers_follow_the_exact_flow_to_first_and_second_order():
@@ -68,7 +69,10 @@ def test_published_schedules_have_their_closed_forms():
 def test_batch_mates_change_nothing(make_model, sampler, loss):
     model = make_model("embedding", dtype=torch.float64)
     model.family = replace(model.family, loss=loss)
-    prompts, options = [[5], [9] * 5, [0, *range(20, 36)], [7] * 60], {"sampler": sampler, "steps": 4, "details": True}
+    prompts, options = (
+        [[5], [9] * 5, [0, *range(20, 36)], [7] * 60],
+        {"sampler": sampler, "steps": 4, "details": True, "temperature": 1},
+    )
     together, alone = model.generate(prompts, **options), model.generate(prompts, batch_size=1, **options)
     assert [(o.token_ids, o.reveal_steps) for o in together] == [(o.token_ids, o.reveal_steps) for o in alone]
     assert [o.forward_passes for o in together] == [4] * 4
@@ -79,13 +83,22 @@ def test_each_option_changes_the_output(make_model):
     model = make_model("embedding")
     settings = [{}, {"steps": 3}, {"clamp": True}, {"temperature": 0.3}, {"seed": 1}, {"max_new_tokens": 3}]
     settings += [{"sampler": name} for name in SAMPLERS]
-    outputs = [model.generate("The cat", **{"steps": 5, "details": True} | s)[0].log_probs for s in settings]
+    outputs = [
+        model.generate("The cat", **{"steps": 5, "details": True, "temperature": 1} | s)[0].log_probs for s in settings
+    ]
     assert len(set(map(tuple, outputs))) == len(settings) - 1  # one sampler is the default
     assert outputs[5] == outputs[0][:3]  # the canvas keeps its length
+    assert model.generate("The cat", steps=5, details=True, temperature=1, max_new_tokens=40)[0].log_probs == outputs[0]
+
+
+def test_by_default_there_is_noise_only_with_no_source(make_model):
+    first, second = (make_model("embedding").generate(["The cat", ""], seed=seed, steps=3) for seed in (0, 1))
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True, False]
 
 
 def test_stopping_and_streaming(make_model):
     model = make_model("embedding")
+    model.generate, model.stream = (partial(call, temperature=1) for call in (model.generate, model.stream))
     [whole] = model.generate("The cat", steps=4)
     stop = whole.token_ids[5]
     [cut] = model.generate("The cat", steps=4, stop_token_ids=[stop])
@@ -100,7 +113,7 @@ def test_stopping_and_streaming(make_model):
 @pytest.mark.parametrize("family", ["ar", "embedding"])
 def test_mbr_keeps_the_consensus_of_the_same_samples(make_model, family):
     model = make_model(family)
-    drawn = model.generate(["The cat", "An owl"], num_samples=6, max_new_tokens=9)
+    drawn = model.generate(["The cat", "An owl"], num_samples=6, temperature=0.4, max_new_tokens=9)
     groups = [drawn[i : i + 3] for i in range(0, 12, 3)]
     kept = model.generate(["The cat", "An owl"], num_samples=2, mbr=3, max_new_tokens=9)
     assert [k.text for k in kept] == [group[consensus([c.text for c in group])].text for group in groups]
@@ -115,7 +128,9 @@ def test_gradients_through_the_whole_chain_match_finite_differences(make_model, 
     weights = list(model.transformer.parameters())
 
     def value():
-        return sum(z.sin().sum() for z in model.generate_embeddings(["The cat", "A"], steps=4, sampler=sampler))
+        return sum(
+            z.sin().sum() for z in model.generate_embeddings(["The cat", "A"], steps=4, sampler=sampler, temperature=1)
+        )
 
     torch.manual_seed(0)
     gradients = torch.autograd.grad(value(), weights, materialize_grads=True)
@@ -132,7 +147,7 @@ def test_what_cannot_work_is_refused(make_model):
     model = make_model("embedding")
     for call, message in [
         (lambda: model.generate([[5], [5] * 64]), "prompt 2 has 64 tokens"),
-        (lambda: model.generate([[5], [5] * 60], max_new_tokens=9), "prompt 2 leaves room for 4"),
+        (lambda: model.generate([[5], [5] * 60], min_new_tokens=9), "prompt 2 has a canvas of 4"),
         (lambda: model.generate("a", top_k=2, remasking="random"), "top_k, remasking cannot"),
         (lambda: make_model("block").generate("a", sampler="ddpm"), "sampler cannot"),
         (lambda: list(model.stream("a", mbr=2)), "cannot be streamed"),

@@ -2,10 +2,14 @@ import json
 
 import pytest
 import sacrebleu
+import tokenizers
 
 import diffusionlm
 from diffusionlm import InputError
-from diffusionlm.evaluation.seq2seq import text_metrics
+from diffusionlm.data.options import SourceOptions
+from diffusionlm.data.source import Source
+from diffusionlm.evaluation.options import EvalOptions
+from diffusionlm.evaluation.seq2seq import seq2seq, text_metrics
 
 
 def scores(model, path, rows, **options):
@@ -46,3 +50,13 @@ def test_a_row_that_cannot_be_scored_is_named(saved, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             scores(saved / "embedding", tmp_path / "rows.jsonl", [good, good, bad])
+
+
+def test_references_are_written_as_a_lossy_tokenizer_writes_them(scripted, tmp_path, caplog):
+    model = scripted("ar", lambda position: {answer[position - 1]: 0.0})
+    model.tokenizer.hf.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    answer = [*model.tokenizer.encode(["The Cat"])[0], model.tokenizer.end_id]
+    (path := tmp_path / "rows.jsonl").write_text('{"trg": "The Cat"}')
+    found = seq2seq(model, Source(path, SourceOptions()), EvalOptions(model="", task="seq2seq", data=path))
+    assert {m.metric: m.value for m in found}["exact_match"] == 1
+    assert "as it writes them" in caplog.text

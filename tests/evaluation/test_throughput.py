@@ -90,3 +90,10 @@ def test_where_ar_overtakes():
 
     assert overtaking_batch(line(5, 6, 7, 7), line(2, 4, 8, 16)) == 4
     assert overtaking_batch(line(5, 6), line(2, 4)) is None
+
+
+def test_an_embedding_model_is_timed_on_its_own_canvas(saved):
+    results = diffusionlm.bench(model=saved / "embedding", baseline=saved / "ar", batch_sizes=[2], repeats=1)
+    assert [(r["new_tokens"], r["tokens_per_pass"]) for r in results] == [(12, 1.2), (12, 0.6), (12, 1), (12, 1)]
+    with pytest.raises(InputError, match="baseline"):
+        diffusionlm.bench(model=saved / "embedding")

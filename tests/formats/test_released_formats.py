@@ -12,7 +12,7 @@ RUNS = sorted(path.parent for path in Path(__file__).parent.glob("*/*/run.json")
 
 
 def test_every_family_is_kept():
-    assert {run.name for run in RUNS} == {"ar", "masked", "block"}
+    assert {run.name for run in RUNS} == {"ar", "masked", "block", "embedding"}
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}/{run.name}")
@@ -20,7 +20,7 @@ def test_a_released_run_opens_and_continues(run, tmp_path):
     expected = json.loads((run.parent / "expected.json").read_text())[run.name]
     for folder in (run, run / "best"):
         [out] = diffusionlm.load(folder, dtype="float32").generate(
-            "5+6=", max_new_tokens=3, min_new_tokens=3, details=True
+            "5+6=", max_new_tokens=3, min_new_tokens=3, details=True, **expected.get("sampling", {})
         )
         assert (out.token_ids, out.log_probs) == (expected["token_ids"], pytest.approx(expected["log_probs"], abs=1e-4))
 

@@ -41,7 +41,7 @@ def test_it_learns_to_copy_from_pure_noise_whatever_the_reference_says(tmp_path,
         dtype="float32",
     )
     test = write(tmp_path / "test.jsonl", [{"src": s, "trg": s} for s in sources[:200]])
-    found = {m.metric: m.value for m in diffusionlm.evaluate(model=run, task="seq2seq", data=test)}
+    found = {m.metric: m.value for m in diffusionlm.evaluate(model=run, task="seq2seq", data=test, temperature=1)}
     assert found["exact_match"] > 0.95
     other = write(
         tmp_path / "other.jsonl", [{"src": s, "trg": "7" * (1 + i % 40)} for i, s in enumerate(sources[:200])]
@@ -55,7 +55,7 @@ def test_it_learns_to_copy_from_pure_noise_whatever_the_reference_says(tmp_path,
 
 def run_sample(run, path):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        main(["sample", str(run), "--prompts", str(path), "--json", "--details"])
+        main(["sample", str(run), "--prompts", str(path), "--json", "--details", "--temperature", "1"])
     return out.getvalue()
 
 
