@@ -11,7 +11,7 @@ from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.families.prediction import Packing, Predictor
 
 DEFAULT_STEPS = 20
-DEFAULT_SAMPLER = "ddim"
+DEFAULT_SAMPLER = "ddpm"
 
 
 class Chain:

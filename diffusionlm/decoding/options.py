@@ -69,7 +69,7 @@ class SamplingOptions:
     suffix: str | None = None
     """For masked: text that follows the completion, which then fills a gap of exactly max_new_tokens."""
     sampler: str | None = None
-    """For embedding: ddim (the default), ddpm or dpm_solver."""
+    """For embedding: ddpm (the default), ddim or dpm_solver."""
     clamp: bool = False
     """For embedding: move each prediction to the nearest token's embedding."""
     stop: str | Sequence[str] = ()
