@@ -1,8 +1,10 @@
-# The DiffuSeq paper's settings for QQP. It has not been run at this size. Pass --data and --validation_data: the
-# authors' train.jsonl and valid.jsonl. Sample with sample/recipes/diffuseq.yaml. docs/embedding.md lists what differs.
+# The DiffuSeq paper's settings for QQP. It has not been run at this size. The data files are the
+# authors' own. Sample with sample/recipes/diffuseq.yaml. docs/embedding.md lists what differs.
 model: base
 family: embedding
 tokenizer: google-bert/bert-base-uncased
+data: QQP/train.jsonl
+validation_data: QQP/valid.jsonl
 out: runs/diffuseq-qqp
 seq_len: 128
 answer_length: 127

@@ -1,9 +1,11 @@
 # Multi30k, German to English, on a CPU: embedding diffusion. See docs/results.md.
-# Pass --data and --validation_data: files with src and trg columns.
+# Point data and validation_data at files with src and trg columns.
 model: mini
 family: embedding
 answer_length: 28
 embedding_width: 64
+data: multi30k/train.jsonl
+validation_data: multi30k/valid.jsonl
 out: runs/multi30k-embedding
 vocab_size: 8192
 seq_len: 96
