@@ -93,7 +93,10 @@ def _frame(model: LanguageModel, prompt: Prompt, update: Update) -> Text:
     frame.append(printable(model.prompt_text(prompt)), "dim")
     if update.completion:
         return frame.append(printable(update.text))
-    for masked, group in itertools.groupby(update.canvas, lambda token: token is None):
+    canvas = list(update.canvas)
+    while canvas and canvas[-1] in model.stop_ids:  # the fill after an answer
+        canvas.pop()
+    for masked, group in itertools.groupby(canvas, lambda token: token is None):
         tokens = [token or 0 for token in group]
         text = "\N{LIGHT SHADE}" * len(tokens) if masked else model.tokenizer.decode(tokens)
         frame.append(printable(text), "blue" if masked else "")

@@ -42,7 +42,7 @@ def read_questions(source: Source) -> Iterator[Question]:
 
 
 def _question(row: Row, column: str, source: Source) -> Question:
-    if column == "trg" and len(row[1]) == 1:  # a target with no source
+    if column == "trg" and not source.options.prompt_column:  # a target with no source
         row, column = (row[0], row[1] | {"src": ""}), "src"
     place, values = row
     value, pair = values[column], find_columns(values, source.options) or ()

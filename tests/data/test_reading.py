@@ -179,6 +179,11 @@ def test_a_list_of_targets_gives_a_pair_for_each_and_a_missing_source_is_empty(t
     ]
 
 
+def test_a_target_with_no_source_is_never_the_prompt(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"trg": "a"}\n{"src": null, "trg": "b"}')
+    assert list(read_questions(Source(path, SourceOptions()))) == [Question("", ("a",)), Question("", ("b",))]
+
+
 def test_a_misnamed_source_is_not_taken_for_none(tmp_path):
     (path := tmp_path / "rows.jsonl").write_text('{"quelle": "a", "trg": "b"}')
     with pytest.raises(InputError, match="no usable column among quelle, trg"):
