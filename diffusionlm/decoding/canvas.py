@@ -44,10 +44,11 @@ class Canvas:
         """The most tokens that a prompt gets. Only a fixed canvas has a limit: others slide their context along."""
         options, family = self.options, self.family
         room, length = self.context - prompt_length - len(self.suffix), _DEFAULT_LENGTH
-        if room < isinstance(family, FixedCanvas):
+        fixed = isinstance(family, FixedCanvas)
+        if room < (1 if fixed else 0):
+            reason = ", which must hold the completion too" if fixed else ""
             raise InputError(
-                f"prompt {index + 1} has {self.context - room} tokens; the model's context is {self.context}"
-                + ", which must hold the completion too" * isinstance(family, FixedCanvas)
+                f"prompt {index + 1} has {self.context - room} tokens; the model's context is {self.context}{reason}"
             )
         if isinstance(family, FixedCanvas):
             length = min(room, family.answer_length or length)
@@ -57,7 +58,7 @@ class Canvas:
             if options.min_new_tokens > canvas:
                 raise InputError(f"prompt {index + 1} has a canvas of {canvas} tokens, fewer than min_new_tokens")
             return min(length, canvas)
-        if isinstance(family, FixedCanvas) and length > room:
+        if fixed and length > room:
             raise InputError(
                 f"prompt {index + 1} leaves room for {room} new tokens in this masked model's context of "
                 f"{self.context}, not {length}; lower max_new_tokens"

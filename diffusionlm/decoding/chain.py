@@ -81,8 +81,6 @@ class Chain:
         return z + deviation * math.sqrt(-math.expm1(-2 * h)) * self._noise() if eta else z
 
     def _noise(self) -> Tensor:
-        targets, width = (
-            zip(self.packing.targets, self._generators, self._temperatures, strict=True),
-            self.predictor.width,
-        )
+        width = self.predictor.width
+        targets = zip(self.packing.targets, self._generators, self._temperatures, strict=True)
         return torch.cat([scale * torch.randn(n, width, generator=g) for n, g, scale in targets]).to(self.source)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from diffusionlm.families.embedding import Embedding
 from diffusionlm.model.transformer import Outputs, Transformer
+from diffusionlm_kernels.head import chunk_rows
 from diffusionlm_kernels.visibility import Visibility
 
-_CPU_CHUNK, _GPU_CHUNK = 2**21, 2**27  # logits at a time
 _BIAS_COLUMNS = 8  # one would do, but products are faster at a round width
 
 
@@ -105,4 +105,4 @@ class Predictor:
         return torch.cat([rows, F.pad(column.to(rows.dtype), (0, _BIAS_COLUMNS - 1))], 1)
 
     def _chunks(self, rows: Tensor) -> Sequence[Tensor]:
-        return rows.split(max(256, (_CPU_CHUNK if rows.is_cpu else _GPU_CHUNK) // len(self.table)))
+        return rows.split(max(256, chunk_rows(rows, len(self.table))))

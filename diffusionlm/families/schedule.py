@@ -19,6 +19,11 @@ SURVIVALS: dict[str, Survival] = {"linear": lambda t: 1 - t, "cosine": lambda t:
 LEAST_TIME = 0.001
 
 
+def stratified(rng: np.random.Generator, count: int) -> Floats:
+    """One number from each of `count` equal strata of [0, 1), in random order."""
+    return (rng.permutation(count) + rng.random(count)) / max(1, count)
+
+
 @dataclass(frozen=True)
 class NoiseSchedule:
     """Times are uniform on [low, high]. Over a narrower range than the whole, the loss is no longer a bound."""
@@ -28,9 +33,8 @@ class NoiseSchedule:
     high: float = 1.0
 
     def times(self, rng: np.random.Generator, count: int) -> Floats:
-        """One time from each of `count` equal strata, in random order."""
         low = max(self.low, min(LEAST_TIME, self.high))
-        return low + (self.high - low) * (rng.permutation(count) + rng.random(count)) / count
+        return low + (self.high - low) * stratified(rng, count)
 
     def rates_and_weights(self, times: Floats) -> tuple[Floats, Floats]:
         """The mask rate 1 - a(t), and the loss weight -a'(t) / (1 - a(t))."""

@@ -16,7 +16,7 @@ from diffusionlm.data.examples import TrainingData, Windows
 from diffusionlm.families.base import Example, Ints
 from diffusionlm.families.embedding import Embedding
 from diffusionlm.families.prediction import Packing, Predictor
-from diffusionlm.families.schedule import Floats
+from diffusionlm.families.schedule import Floats, stratified
 from diffusionlm.language_model import LanguageModel
 from diffusionlm.objectives.base import Batch, Objective, Spread
 from diffusionlm_kernels.head import log_probs
@@ -61,7 +61,8 @@ def example_losses(predictor: Predictor, items: Sequence[Diffused]) -> Tensor:
         return -log_probs(predictor.with_bias(vectors), predictor.head, wanted, None)
 
     def means(values: Tensor, owner: Tensor) -> Tensor:
-        return torch.stack([values.new_zeros(len(items)).index_add(0, owner, x) for x in (values, values * 0 + 1)])
+        totals = values.new_zeros(len(items)).index_add(0, owner, values)
+        return totals / owner.bincount(minlength=len(items))
 
     terms = []
     if family.loss != "diffuseq":
@@ -71,7 +72,7 @@ def example_losses(predictor: Predictor, items: Sequence[Diffused]) -> Tensor:
         error = (output - torch.where(first, F.embedding(tokens, predictor.table), clean)).square().mean(1)
         prior = predictor.signal_shares[-1] * clean.square().mean(1)
         terms.append(means(error + prior + cross_entropy(clean, tokens), packing.example))
-    return torch.stack([total / count for total, count in terms]).sum(0)
+    return torch.stack(terms).sum(0)
 
 
 def noised(predictor: Predictor, items: Sequence[Diffused]) -> tuple[Packing, Tensor, Tensor, Tensor]:
@@ -181,12 +182,8 @@ class Denoising(Objective):
     def diffused(self, examples: Sequence[Example], rng: np.random.Generator, chances: Floats) -> list[Diffused]:
         """Times are stratified over `chances`, and weights undo its difference from the uniform."""
         count = len(examples)
-        places = (rng.permutation(count) + rng.random(count)) / max(1, count)
-        times = np.minimum(np.searchsorted(chances.cumsum(), places), len(chances) - 1).tolist()
-        seeds, coins = (
-            rng.integers(2**62, size=count).tolist(),
-            (rng.random(count) < 0.5).tolist(),
-        )
+        times = np.minimum(np.searchsorted(chances.cumsum(), stratified(rng, count)), len(chances) - 1).tolist()
+        seeds, coins = rng.integers(2**62, size=count).tolist(), (rng.random(count) < 0.5).tolist()
         return [
             Diffused(self.family.filled(example), time, 1 / (len(chances) * chances[time]), seed, coin)
             for example, time, seed, coin in zip(examples, times, seeds, coins, strict=True)

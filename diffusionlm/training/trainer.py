@@ -132,9 +132,9 @@ class Trainer:
                 metrics |= (measured := {"validation_loss": loss} | scores)
                 summary = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in measured.items())
                 log.info("Step %d of %d: %s", step, options.steps, summary)
-                loss = -next(iter(scores.values()), -loss)
-                if progress.best_loss is None or loss <= progress.best_loss:
-                    progress.best_loss = loss
+                badness = -next(iter(scores.values())) if scores else loss
+                if progress.best_loss is None or badness <= progress.best_loss:
+                    progress.best_loss = badness
                     self.folder.save_best(self.model)
             self.folder.log(metrics)
             self.accelerator.log(metrics, step=step)

@@ -58,6 +58,11 @@ def log_totals(logits: Tensor) -> Tensor:
     return totals
 
 
+def chunk_rows(hidden: Tensor, vocabulary: int) -> int:
+    """How many rows of logits to hold at a time on the device of `hidden`."""
+    return (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // vocabulary
+
+
 def _cpu() -> Any:
     """Imported on first use, so that a GPU job never loads Numba."""
     return importlib.import_module("diffusionlm_kernels.cpu.head")
@@ -65,7 +70,7 @@ def _cpu() -> Any:
 
 def _chunks(hidden: Tensor, weight: Tensor, banned: int | None) -> Iterator[tuple[slice, Tensor]]:
     """Rows and their logits, in a buffer that the next chunk overwrites."""
-    most = max(_LEAST_ROWS, (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // len(weight))
+    most = max(_LEAST_ROWS, chunk_rows(hidden, len(weight)))
     size = math.ceil(len(hidden) / math.ceil(len(hidden) / most)) if len(hidden) else 1  # even: no tiny last chunk
     buffer = hidden.new_empty(size, len(weight))
     for start in range(0, len(hidden), size):
