@@ -12,15 +12,18 @@ from diffusionlm.model.config import ModelSize
 if TYPE_CHECKING:
     from diffusionlm.evaluation.evaluate import evaluate
     from diffusionlm.evaluation.throughput import bench
-    from diffusionlm.language_model import convert, load
+    from diffusionlm.language_model import convert, export, load
     from diffusionlm.training.trainer import train
+    from diffusionlm.verifier import load_verifier
 
-__all__ = ["InputError", "ModelSize", "bench", "convert", "evaluate", "load", "train"]
+__all__ = ["InputError", "ModelSize", "bench", "convert", "evaluate", "export", "load", "load_verifier", "train"]
 _HOMES = {
     "bench": "evaluation.throughput",
     "convert": "language_model",
     "evaluate": "evaluation.evaluate",
+    "export": "language_model",
     "load": "language_model",
+    "load_verifier": "verifier",
     "train": "training.trainer",
 }
 

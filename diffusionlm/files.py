@@ -2,13 +2,14 @@
 
 import gzip
 import io
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import chardet
 
@@ -31,6 +32,14 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(f"{path} is not readable as text ({error}); save it as UTF-8") from error
     except (OSError, EOFError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_json(path: Path) -> Any:
+    with open_text(path) as file:
+        try:
+            return json.load(file)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path} is damaged: {error}") from error
 
 
 @contextmanager

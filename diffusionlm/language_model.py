@@ -3,7 +3,8 @@
 import itertools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,19 @@ from diffusionlm.decoding.engine import Engine
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.decoding.rounding import ChainEngine
 from diffusionlm.decoding.row import Completion
+from diffusionlm.decoding.speculation import SpeculativeEngine
 from diffusionlm.errors import InputError
 from diffusionlm.families.base import Example, Family, with_likelihood
 from diffusionlm.families.block import Block
+from diffusionlm.families.diffusion import MaskingFamily
 from diffusionlm.families.embedding import Embedding
 from diffusionlm.families.likelihood import log_likelihoods
 from diffusionlm.families.registry import FAMILIES
 from diffusionlm.files import atomic, is_occupied
-from diffusionlm.model.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from diffusionlm.model.checkpoint import Checkpoint, read_checkpoint, read_settings
+from diffusionlm.model.drafter import Drafter, read_drafter
+from diffusionlm.model.export import write_public
+from diffusionlm.model.options import LoadOptions
 from diffusionlm.model.tokenizer import Messages, Tokenizer
 from diffusionlm.model.transformer import Transformer
 from diffusionlm.options import check_choice, keywords_of
@@ -52,6 +58,9 @@ class LanguageModel:
     tokenizer: Tokenizer
     family: Family
     stop_ids: list[int]
+    origin: dict[str, Any] | None = None
+    """The settings files of the public model that it began as."""
+    _drafters: dict[Path, Drafter] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def default_seq_len(self) -> int:
@@ -98,6 +107,8 @@ class LanguageModel:
                 following += 1
 
     def engine(self, options: SamplingOptions) -> Engine | ChainEngine:
+        if self.transformer.config.score_head:
+            raise InputError("this is a reward model, which scores solutions and writes none; see load_verifier")
         if options.mbr:
             raise InputError("mbr chooses among finished completions, so it cannot be streamed or stepped")
         canvas = Canvas(self.family, self.tokenizer, self.stop_ids, self.transformer.config.context, options)
@@ -105,6 +116,9 @@ class LanguageModel:
             if self.transformer.backend == "flash":
                 raise InputError("flash attention cannot express the two ranges of the embedding family; use auto")
             return ChainEngine(self.transformer, self.family, canvas)
+        if options.draft is not None:
+            drafter = None if options.draft == "context" else self._drafter(options.draft)
+            return SpeculativeEngine(self.transformer, canvas, drafter)
         return Engine(self.transformer, canvas)
 
     @keywords_of(SamplingOptions)
@@ -129,7 +143,7 @@ class LanguageModel:
 
         Exact for ar. For diffusion, an estimate of a lower bound, from `draws` draws of noise.
         """
-        encoded, context = self.encode(prompts), self.transformer.config.context
+        encoded = self.encode(prompts)
         answers = [
             self.tokenizer.encode([c])[0] if isinstance(c, str) else self._checked(c) for c in _listed(continuations)
         ]
@@ -140,17 +154,21 @@ class LanguageModel:
         examples = {
             i: Example(np.array(p + a), len(p)) for i, (p, a) in enumerate(zip(encoded, answers, strict=True)) if a
         }
-        for i, example in examples.items():
-            if len(example.tokens) > context:
-                raise InputError(f"pair {i + 1} has {len(example.tokens)} tokens; the model's context is {context}")
+        self.check_context(examples)
         result = np.zeros(len(encoded))
         estimates = log_likelihoods(self.transformer, with_likelihood(self.family), [*examples.values()], draws, seed)
         result[list(examples)] = estimates.mean(1)
         return result.tolist()
 
+    def check_context(self, examples: Mapping[int, Example]) -> None:
+        context = self.transformer.config.context
+        for i, example in examples.items():
+            if len(example.tokens) > context:
+                raise InputError(f"pair {i + 1} has {len(example.tokens)} tokens; the model's context is {context}")
+
     def encode(self, prompts: Prompts, *, chat: bool = False) -> list[list[int]]:
         """The token ids that each prompt is given to the model as."""
-        listed = [[{"role": "user", "content": p}] if chat and isinstance(p, str) else p for p in _listed(prompts)]
+        listed = [as_chat(p) if chat else p for p in _listed(prompts)]
         written = {i: p for i, p in enumerate(listed) if isinstance(p, str) or (p and isinstance(p[0], Mapping))}
         encoded = dict(zip(written, self.tokenizer.encode_prompts(list(written.values())), strict=True))
         return [encoded.get(i) or self._checked(p) or [self.tokenizer.start_id] for i, p in enumerate(listed)]
@@ -158,27 +176,49 @@ class LanguageModel:
     def prompt_text(self, prompt: Prompt) -> str:
         return prompt if isinstance(prompt, str) else self.tokenizer.decode(self.encode([prompt])[0])
 
-    def convert(self, family: str, block_size: int | None = None) -> None:
+    def convert(self, family: str, block_size: int | None = None, logit_shift: bool | None = None) -> None:
         """Become a starting point for another family. The weights stay, and a mask token is added if needed."""
-        check_family(family, block_size)
+        check_family(family, block_size, logit_shift)
         if family != self.family.name:
             if "embedding" in (family, self.family.name):
                 raise InputError(f"{self.family.name} cannot become {family}: embedding has its own input and output")
+            if logit_shift is None and isinstance(self.family, MaskingFamily):
+                logit_shift = self.family.shifted
             mask_id = self.family.mask_id if family == "ar" else self._mask_id()
             self.family = FAMILIES[family](mask_id)
         if block_size and isinstance(self.family, Block):
             self.family = replace(self.family, block_size=block_size)
+        if logit_shift is not None and isinstance(self.family, MaskingFamily):
+            self.family = replace(self.family, shifted=logit_shift)
 
     def save(self, folder: str | Path) -> None:
-        folder = Path(folder).expanduser().absolute()
-        check_free(folder)
-        with atomic(folder) as scratch:
-            write_checkpoint(scratch, self.checkpoint())
+        with _new_folder(folder) as scratch:
+            self.checkpoint().write(scratch)
+
+    def export(self, folder: str | Path) -> None:
+        """Save in a public layout: the one that the model came in, or transformers' for ar, or dllm's."""
+        with _new_folder(folder) as scratch:
+            write_public(scratch, self.checkpoint())
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(
-            self.transformer, self.tokenizer, {"name": self.family.name, **asdict(self.family)}, self.stop_ids
+        family = {"name": self.family.name, **asdict(self.family)}
+        return Checkpoint(self.transformer, self.tokenizer, family, self.stop_ids, self.origin)
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "LanguageModel":
+        settings = dict(checkpoint.family)
+        check_choice("the checkpoint's family", name := settings.pop("name"), FAMILIES)
+        family = FAMILIES[name](**settings)
+        return LanguageModel(
+            checkpoint.transformer, checkpoint.tokenizer, family, checkpoint.stop_ids, checkpoint.origin
         )
+
+    def _drafter(self, source: str | Path) -> Drafter:
+        folder = read_settings(source)[0].resolve()
+        if folder not in self._drafters:
+            self._drafters[folder] = read_drafter(source, self.transformer)
+            self._drafters[folder].freeze(self.transformer.norm.dtype)
+        return self._drafters[folder]
 
     def _mask_id(self) -> int:
         for token in (self.family.mask_id, self.tokenizer.hf.mask_token_id):
@@ -200,25 +240,52 @@ def load(
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
     attention: str = "auto",
+    family: str | None = None,
+    block_size: int | None = None,
 ) -> LanguageModel:
-    """Open a run folder (at its latest checkpoint), a checkpoint folder, or a Llama model's folder or hub id."""
+    """Open a run folder (at its latest checkpoint), a checkpoint folder, or a public model's folder or hub id.
+
+    `family` and `block_size` are for dllm's conversions, whose files do not say.
+    """
     place = choose_device(device)
-    checkpoint = read_checkpoint(source, choose_dtype(dtype, place), place)
-    checkpoint.transformer.backend = attention
+    model = LanguageModel.of(read_checkpoint(source, choose_dtype(dtype, place), place, family, block_size))
+    for name, given, found in (
+        ("family", family, model.family.name),
+        ("block_size", block_size, getattr(model.family, "block_size", None)),
+    ):
+        if given not in (None, found):
+            raise InputError(f"{source} has {name} {found}, not {given}; convert changes that")
+    model.transformer.backend = attention
     if attention != "auto":
-        checkpoint.transformer.attention_backend(checkpoint.transformer.norm.dtype, gradients=False)
-    settings = dict(checkpoint.family)
-    check_choice(f"{source}: family", name := settings.pop("name"), FAMILIES)
-    return LanguageModel(checkpoint.transformer, checkpoint.tokenizer, FAMILIES[name](**settings), checkpoint.stop_ids)
+        model.transformer.attention_backend(model.transformer.norm.dtype, gradients=False)
+    return model
 
 
-def convert(source: str | Path, *, family: str, out: str | Path, block_size: int | None = None) -> None:
-    """Save a model as a starting point for `family`, in float32."""
-    check_family(family, block_size)
+def load_with(source: str | Path, options: LoadOptions) -> LanguageModel:
+    block_size = options.block_size if options.family == "block" else None  # otherwise it is a sampling option
+    settings = {"dtype": options.dtype, "device": options.device, "attention": options.attention}
+    return load(source, **settings, family=options.family, block_size=block_size)  # type: ignore[arg-type]
+
+
+def convert(
+    source: str | Path, *, family: str, out: str | Path, block_size: int | None = None, logit_shift: bool | None = None
+) -> None:
+    """Save a model as a starting point for `family`, in float32, with any adapters merged."""
+    check_family(family, block_size, logit_shift)
     check_free(Path(out).expanduser())
-    model = load(source, dtype="float32", device="cpu")
-    model.convert(family, block_size)
+    model = LanguageModel.of(read_checkpoint(source, torch.float32, torch.device("cpu"), family, block_size))
+    model.convert(family, block_size, logit_shift)
     model.save(out)
+
+
+def export(source: str | Path, *, out: str | Path, dtype: str | torch.dtype = "float32") -> None:
+    """Save a model in a public layout, with any adapters merged."""
+    check_free(Path(out).expanduser())
+    load(source, dtype=dtype, device="cpu").export(out)
+
+
+def as_chat(prompt: Any) -> Any:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -237,8 +304,10 @@ def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.
     return getattr(torch, name)
 
 
-def check_family(family: str, block_size: int | None) -> None:
+def check_family(family: str, block_size: int | None, logit_shift: bool | None) -> None:
     check_choice("family", family, FAMILIES)
+    if logit_shift is not None and family not in ("masked", "block"):
+        raise InputError(f"logit_shift applies to the masked and block families, not {family}")
     if block_size is not None and family != "block":
         raise InputError(f"block_size applies to the block family, not {family}")
     if block_size is not None and block_size < 1:
@@ -248,6 +317,12 @@ def check_family(family: str, block_size: int | None) -> None:
 def check_free(folder: Path) -> None:
     if is_occupied(folder):
         raise InputError(f"{folder} already exists; choose another out")
+
+
+def _new_folder(folder: str | Path) -> AbstractContextManager[Path]:
+    folder = Path(folder).expanduser().absolute()
+    check_free(folder)
+    return atomic(folder)
 
 
 def _listed(items: Any) -> list[Any]:

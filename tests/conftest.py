@@ -14,7 +14,7 @@ from diffusionlm.families.autoregressive import Autoregressive
 from diffusionlm.families.embedding import Embedding
 from diffusionlm.language_model import LanguageModel
 from diffusionlm.model.config import LatentConfig, TransformerConfig
-from diffusionlm.model.llama import to_transformers
+from diffusionlm.model.export import to_transformers
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
 

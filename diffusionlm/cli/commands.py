@@ -7,13 +7,14 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from diffusionlm.cli import display
-from diffusionlm.cli.options import ConvertOptions, DemoOptions, SampleOptions
+from diffusionlm.cli.chat import converse
+from diffusionlm.cli.options import ChatOptions, ConvertOptions, DemoOptions, ExportOptions, SampleOptions
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
 from diffusionlm.files import printable
-from diffusionlm.language_model import Prompt, convert, load
+from diffusionlm.language_model import Prompt, convert, export, load_with
 from diffusionlm.training.options import TrainOptions
 
 _MOST_PLOTTED = 16
@@ -40,7 +41,7 @@ def _sample(options: SampleOptions, as_json: bool) -> None:
         from diffusionlm.evaluation.plots import check_image_path, plot_reveal_steps
 
         check_image_path(options.plot)
-    model = load(options.model, dtype=options.dtype, device=options.device, attention=options.attention)
+    model = load_with(options.model, options)
     sampling = replace(options, details=options.details or bool(options.plot))
     completions = display.animate(model, prompts, sampling) if options.show else model.completions(prompts, sampling)
     plotted = []
@@ -71,7 +72,15 @@ def _bench(options: BenchOptions, as_json: bool) -> None:
 
 
 def _convert(options: ConvertOptions, as_json: bool) -> None:
-    convert(options.source, family=options.family, block_size=options.block_size, out=options.out)
+    convert(**vars(options))
+
+
+def _export(options: ExportOptions, as_json: bool) -> None:
+    export(**vars(options))
+
+
+def _chat(options: ChatOptions, as_json: bool) -> None:
+    converse(load_with(options.model, options), options)
 
 
 def _print(results: list[dict[str, Any]], as_json: bool, show: Callable[[list[dict[str, Any]]], None]) -> None:
@@ -88,4 +97,6 @@ COMMANDS: dict[str, Callable[[Any, bool], None]] = {
     "eval": _eval,
     "bench": _bench,
     "convert": _convert,
+    "export": _export,
+    "chat": _chat,
 }

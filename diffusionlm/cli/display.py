@@ -67,7 +67,7 @@ def animate(model: LanguageModel, prompts: Sequence[Prompt], options: SamplingOp
             active[update.index] = update
             shown = sorted(active)[:_ROWS_SHOWN]
             if update.index == shown[0]:
-                frames = [_frame(model, prompts[i // options.num_samples], active[i]) for i in shown]
+                frames = [frame_of(model, prompts[i // options.num_samples], active[i]) for i in shown]
                 live.update(Group(*frames), refresh=True)
                 if console.is_terminal:
                     time.sleep(_FRAME_SECONDS)
@@ -84,11 +84,11 @@ def show_demo_problem(model: LanguageModel, prompt: str, options: SamplingOption
     console = Console(stderr=True)
     console.print(Text(f"\nDenoising an unseen problem, a line for each pass:\n{prompt}"), soft_wrap=True)
     for update in model.updates(prompt, options):
-        console.print(_frame(model, "", update), soft_wrap=True)
+        console.print(frame_of(model, "", update), soft_wrap=True)
     console.print()
 
 
-def _frame(model: LanguageModel, prompt: Prompt, update: Update) -> Text:
+def frame_of(model: LanguageModel, prompt: Prompt, update: Update) -> Text:
     frame = Text()
     frame.append(printable(model.prompt_text(prompt)), "dim")
     if update.completion:

@@ -15,7 +15,7 @@ import jsonargparse
 import yaml
 from docstring_parser import parse_from_object
 
-from diffusionlm.cli.options import ConvertOptions, DemoOptions, SampleOptions
+from diffusionlm.cli.options import ChatOptions, ConvertOptions, DemoOptions, ExportOptions, SampleOptions
 from diffusionlm.decoding.options import QUOTAS, SamplingOptions
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
@@ -28,9 +28,11 @@ _COMMANDS: dict[str, tuple[type, str | None, bool]] = {
     "demo": (DemoOptions, None, True),
     "train": (TrainOptions, None, False),
     "sample": (SampleOptions, "model", True),
+    "chat": (ChatOptions, "model", False),
     "eval": (EvalOptions, "model", True),
     "bench": (BenchOptions, "model", True),
     "convert": (ConvertOptions, "source", False),
+    "export": (ExportOptions, "source", False),
 }
 
 
@@ -102,14 +104,16 @@ def _parser(command: str) -> _Parser:
         parser.add_argument("--json", action="store_true", help="Print only JSON Lines on standard output.")
     by_name = {f.name: f for f in fields(options)}
     for documented in (p for owner in options.__mro__[:-1] for p in parse_from_object(owner).params):
-        field = by_name[documented.arg_name]
+        if (field := by_name.pop(documented.arg_name, None)) is None:
+            continue  # a class nearer the command has described it
         members = typing.get_args(field.type) if isinstance(field.type, types.UnionType) else (field.type,)
         lists = [typing.get_args(m) for m in members if typing.get_origin(m) in (Sequence, tuple)]
         settings: dict[str, Any] = {"type": str if str in members else field.type}
-        if field.type is bool:
-            settings = {"action": jsonargparse.ActionYesNo}
+        if bool in members:
+            settings = {"action": jsonargparse.ActionYesNo} | ({"default": None} if field.default is None else {})
         elif lists:
-            settings = {"type": lists[0][0], "nargs": len(lists[0]) if len(lists[0]) > 1 else "+"}
+            item = str if str in typing.get_args(lists[0][0]) else lists[0][0]
+            settings = {"type": item, "nargs": len(lists[0]) if len(lists[0]) > 1 else "+"}
         elif field.name == positional:
             settings |= {"nargs": "?", "metavar": field.name.upper()}
         elif any(typing.get_origin(m) is Callable for m in members) and str not in members:

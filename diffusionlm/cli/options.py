@@ -6,6 +6,7 @@ from pathlib import Path
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.errors import InputError
 from diffusionlm.model.options import LoadOptions
+from diffusionlm.options import changed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +37,42 @@ class ConvertOptions:
     """Turn a model into a starting point for another family. It needs training before its samples make sense."""
 
     source: str | Path
-    """A Llama model's hub id or folder, or a checkpoint."""
+    """A public model's hub id or folder, or a checkpoint."""
     family: str
     """ar, masked or block."""
     out: str | Path
     """The new checkpoint folder."""
     block_size: int | None = None
     """Tokens in a block of the block family. By default 16."""
+    logit_shift: bool | None = None
+    """For masked and block: read a token's logits one position early, as ar does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """Save a model in a public layout. That is the one it came in, or else transformers' for ar and dllm's."""
+
+    source: str | Path
+    """A run folder, a checkpoint folder or a hub id. LoRA adapters are merged."""
+    out: str | Path
+    """The new folder."""
+    dtype: str = "float32"
+    """float32, bfloat16 or float16."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions(SamplingOptions, LoadOptions):
+    """Talk to a model, and watch each answer being denoised. /new starts again, and /quit or Ctrl-D leaves."""
+
+    model: str | Path
+    """A run folder, a checkpoint folder or a hub id."""
+    system: str | None = None
+    """A system message to begin with."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if refused := changed(self, ["num_samples", "mbr", "batch_size", "suffix", "details"]):
+            raise InputError(f"{', '.join(refused)} cannot be used with chat")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,7 @@ def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, limit: int | No
         limit,
         seq_len if limit or isinstance(first, Pair) else None,
     ]
-    folder = _cached(source.options, key, lambda to: _write(to, source, tokenizer, dtype, seq_len, limit))
+    folder = cached(source.options, key, lambda to: _write(to, source, tokenizer, dtype, seq_len, limit))
     corpus = Corpus(source.name, folder, dtype)
     if corpus.summary.conversations:
         tokenizer.ensure_chat_template()
@@ -88,10 +88,10 @@ def train_tokenizer(source: Source, vocab_size: int) -> Tokenizer:
                 yield from _texts(record)
 
     key = [source.identity(), vocab_size]
-    return Tokenizer.load(_cached(source.options, key, lambda to: Tokenizer.train(texts(), vocab_size).save(to)))
+    return Tokenizer.load(cached(source.options, key, lambda to: Tokenizer.train(texts(), vocab_size).save(to)))
 
 
-def _cached(options: SourceOptions, key: list[Any], build: Callable[[Path], None]) -> Path:
+def cached(options: SourceOptions, key: list[Any], build: Callable[[Path], None]) -> Path:
     """The folder for `key`. The first process to arrive builds it while the others wait."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusionlm"
     folder = (
@@ -174,5 +174,4 @@ def _encode_texts(tokenizer: Tokenizer, texts: list[Text]) -> list[list[int]]:
 def _encode_pairs(tokenizer: Tokenizer, pairs: list[Pair]) -> Iterator[tuple[list[int], list[int]]]:
     """Prompt and answer are tokenised apart, so the prompt has the ids that it will have in generation."""
     prompts = tokenizer.encode_prompts([pair.prompt for pair in pairs])
-    answers = tokenizer.encode([pair.completion.removesuffix(tokenizer.hf.eos_token) for pair in pairs], literal=True)
-    return zip(prompts, ([*ids, tokenizer.end_id] for ids in answers), strict=True)
+    return zip(prompts, tokenizer.encode_answers([pair.completion for pair in pairs]), strict=True)

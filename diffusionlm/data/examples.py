@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from diffusionlm.data.corpus import Corpus
 from diffusionlm.families.base import Example
 
 log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Drawn = TypeVar("Drawn", covariant=True)
 
 STREAM_CHUNK = 8192
 """Streamed examples are shuffled in chunks of this many, so reading further never changes the earlier order."""
@@ -86,9 +91,30 @@ class Pairs:
     def split(self, held_out: int) -> tuple["Pairs", "Pairs"]:
         """Rows from all over the file, since files are often sorted, and the rest."""
         among = min(len(self), STREAM_CHUNK) if self.streamed else len(self)
-        chosen = [shuffled(i, among, "held out") for i in range(held_out)]
+        chosen = _held_out(held_out, among)
         held, rest = self.pairs[chosen], np.delete(self.pairs, chosen, axis=0)
         return replace(self, pairs=held), replace(self, pairs=rest)
+
+
+@dataclass(frozen=True)
+class Listed(Generic[Item]):
+    """Rows that are held in memory."""
+
+    rows: Sequence[Item]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def train_example(self, index: int, epoch: int, seed: int) -> Item:
+        return self.rows[index]
+
+    def split(self, held_out: int) -> tuple[list[Item], "Listed[Item]"]:
+        chosen = dict.fromkeys(_held_out(held_out, len(self)))
+        return [self.rows[i] for i in chosen], Listed([row for i, row in enumerate(self.rows) if i not in chosen])
+
+
+def _held_out(count: int, among: int) -> list[int]:
+    return [shuffled(i, among, "held out") for i in range(count)]
 
 
 Examples = Windows | Pairs
@@ -103,18 +129,28 @@ def examples_of(corpus: Corpus, seq_len: int, answer_length: int | None = None, 
     return Pairs(corpus.tokens, corpus.pairs, seq_len, answer_length or seq_len, streamed)
 
 
+class Rows(Protocol[Drawn]):
+    def __len__(self) -> int: ...
+
+    def train_example(self, index: int, epoch: int, seed: int) -> Drawn: ...
+
+
 @dataclass(frozen=True)
-class TrainingData:
-    train: Examples
-    validation: list[Example]
+class TrainingData(Generic[Item]):
+    train: Rows[Item]
+    validation: list[Item]
     batch_size: int
     seed: int
     streamed: bool = False
 
-    def batch(self, step: int) -> list[Example]:
-        """The examples of update `step`, from an endless order in which each epoch visits every example once."""
+    def batch(self, step: int) -> list[Item]:
+        """The examples of update `step`."""
+        return self.take((step - 1) * self.batch_size, self.batch_size)
+
+    def take(self, start: int, count: int) -> list[Item]:
+        """From an endless order in which each epoch visits every example once."""
         batch, size = [], len(self.train)
-        for offset in range((step - 1) * self.batch_size, step * self.batch_size):
+        for offset in range(start, start + count):
             epoch, index = divmod(offset, size)
             chunk = STREAM_CHUNK if self.streamed and not epoch else size
             first = index - index % chunk

@@ -1,40 +1,49 @@
 """Prompts to complete: the lines of a text file, or rows with a prompt or messages."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from diffusionlm.data.records import PAIRS, as_messages, as_texts, find_columns, is_text_list, prompt_text
 from diffusionlm.data.rows import Row, column_name
 from diffusionlm.data.source import Source
-from diffusionlm.errors import InputError
+from diffusionlm.errors import InputError, at
 from diffusionlm.files import open_text
 from diffusionlm.model.tokenizer import Messages
 
 
-class Question(NamedTuple):
+@dataclass(frozen=True)
+class Question:
     prompt: str | list[int] | Messages
     references: tuple[str, ...] = ()
     """The row's own completions, if it has any."""
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    place: str = field(default="", compare=False)
 
 
-def read_questions(source: Source) -> Iterator[Question]:
-    """Blank lines are not prompts. A conversation's last turn, if it is the assistant's, is its answer."""
+def read_questions(source: Source, pose: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> Iterator[Question]:
+    """Blank lines are not prompts. A conversation's last turn, if it is the assistant's, is its answer.
+
+    `pose` adds a prompt to a row that has none.
+    """
     named = source.options.prompt_column
-    candidates = [column_name(named)] if named else ["messages", *dict(PAIRS), "text"]
+    candidates = [column_name(named)] if named else ["messages", *dict(PAIRS), "text", "problem"]
 
     def column(names: Collection[str]) -> str | None:
         return next((name for name in candidates if name in names), "trg" if set(names) == {"trg"} else None)
 
-    found = False
-    for entry in source.entries(lambda names: column(names) is not None):
+    found, posed = False, set() if pose is dict else {"nums", "input", "puzzle"}
+    for entry in source.entries(lambda names: column(names) is not None or bool(posed & set(names))):
         if isinstance(entry, Path):
             with open_text(entry) as file:
-                questions = [Question(line.removesuffix("\n")) for line in file if line.strip()]
-        elif name := column([name for name, value in entry[1].items() if value is not None]):
-            questions = [_question(entry, name, source)]
+                questions = [Question(line.removesuffix("\n"), place=str(entry)) for line in file if line.strip()]
         else:
-            raise InputError(f"{entry[0]}: no {' or '.join(candidates[:2])} among {', '.join(entry[1])}")
+            with at(place := entry[0]):
+                values = pose(entry[1])
+            if not (name := column([name for name, value in values.items() if value is not None])):
+                raise InputError(f"{place}: no {' or '.join(candidates[:2])} among {', '.join(values)}")
+            questions = [replace(_question((place, values), name, source), row=values, place=place)]
         found = found or bool(questions)
         yield from questions
     if not found:

@@ -1,6 +1,7 @@
-"""A data source: a file, a folder of files, or a Hugging Face data set."""
+"""A data source: a file, a folder of files, a generated task, or a Hugging Face data set."""
 
 import re
+import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from diffusionlm.errors import InputError
 from diffusionlm.files import open_text
 from diffusionlm.model.checkpoint import SETTINGS
 from diffusionlm.model.tokenizer import END_OF_TEXT
+from diffusionlm.tasks.registry import GENERATORS, generated_rows
 
 _PIECE = 2**16  # characters of a text file that are read at a time
 _LAST_WORD_GAP = re.compile(r"(?s).*\w(?= \w)")
@@ -20,7 +22,7 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.I
 
 
 class Source:
-    """`name` is a path, or a data set's id with an optional split, as in `roneneldan/TinyStories:validation`."""
+    """`name` is a path, or a data set with an optional split: `roneneldan/TinyStories:validation`, `sudoku:test`."""
 
     def __init__(self, name: str | Path, options: SourceOptions, split: str = "train") -> None:
         self.name, self.options = str(name), options
@@ -28,6 +30,9 @@ class Source:
         self.files = _data_files(path) if path.exists() else []
         self._hub_id, _, named_split = self.name.partition(":")
         self._split = named_split or split
+        self.task = self._hub_id if not self.files and self._hub_id in GENERATORS else None
+        """The name of a generated data set."""
+        self._generated = generated_rows(self.task, named_split, split) if self.task else []
         is_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self._hub_id)
         if not self.files and (not is_id or file_format(path) in TEXT_FORMATS + ROW_FORMATS):
             raise InputError(f"{name}: no such file or folder")
@@ -36,6 +41,8 @@ class Source:
         """Changes whenever the records might."""
         options = self.options
         columns = [options.text_column, options.prompt_column, options.completion_column]
+        if self.task:
+            return [*columns, zlib.crc32(repr(self._generated).encode())]
         if not self.files:
             version = None if options.streaming else self._dataset._fingerprint
             return [*columns, self._hub_id, options.subset, self._split, version]
@@ -47,7 +54,7 @@ class Source:
     def entries(self, is_header: IsHeader) -> Iterator[Row | Path]:
         """Every row, and the path of each file that is plain text."""
         if not self.files:
-            for number, value in enumerate(self._dataset, 1):
+            for number, value in enumerate(self._generated if self.task else self._dataset, 1):
                 yield make_row(f"{self.name}, row {number}", value)
         for path in self.files:
             yield from read_rows(path, is_header) if file_format(path) in ROW_FORMATS else [path]

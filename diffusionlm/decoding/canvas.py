@@ -75,9 +75,10 @@ class Canvas:
             yield self.new_row(index, prompt, stream_key(key, seen[key]))
             seen[key] += 1
 
-    def new_row(self, index: int, prompt: list[int], key: int) -> Row:
+    def new_row(self, index: int, prompt: list[int], key: int, spent: int = 0) -> Row:
+        """The prompt's last `spent` tokens count towards the limit on new tokens."""
         start = len(prompt)
-        limit = start + self._answer_length(index, start)
+        limit = start - spent + self._answer_length(index, start - spent)
         end = limit if self.suffix else self.family.canvas_end(start, limit)
         tokens = prompt + [self.family.mask_id or 0] * (end - start) + self.suffix
         stop_from = limit if self.suffix else start + self.options.min_new_tokens
@@ -101,7 +102,7 @@ class Canvas:
         row.cached = self.family.final_end(row.block.start) if self.options.cache else 0
         self._settle(row)
         if self.options.approximate_cache and row.block_step:  # a block's first pass refreshes every key
-            row.cached = row.block.start
+            row.cached = row.block.start - self.family.shift
 
     def _settle(self, row: Row) -> None:
         if self.options.revision is not None and not all(position in row.revealed for position in row.block):

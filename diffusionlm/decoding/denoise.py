@@ -3,11 +3,13 @@
 It never waits for the device, and its shapes are those of its inputs, so a GPU can replay it as a graph.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from diffusionlm.decoding.canvas import Canvas
-from diffusionlm.decoding.draws import draw_tokens, substreams
+from diffusionlm.decoding.draws import draw_tokens, substreams, tempered
 from diffusionlm.decoding.layout import Inputs
 from diffusionlm.decoding.remasking import Proposal, Remasking
 from diffusionlm.model.cache import KVCache
@@ -26,12 +28,20 @@ class Denoiser:
         """[2, *grid] in float64: each position's new token, or KEEP or REMASK; and its log-probability if needed."""
         options, revising = self.canvas.options, self.remasking.revision is not None
         logits, block = self._logits(inputs, visibility, tail, cache), inputs.masked.shape[1]
-        tokens = draw_tokens(logits, options, lambda: substreams(inputs.keys, block).flatten()[inputs.cells])
+        causal = self.canvas.family.exact
+
+        def streams() -> Tensor:
+            return (
+                substreams(inputs.keys, 1)[:, 0] if causal else substreams(inputs.keys, block).flatten()[inputs.cells]
+            )
+
+        tokens = draw_tokens(logits, options, streams)
         proposal = Proposal(
             logits, tokens, inputs.cells, inputs.masked, inputs.past_log_probs, inputs.keys, inputs.scheduled
         )
-        # A block of one position needs no ranking.
-        reveal, remask = self.remasking.choose(proposal) if block > 1 or revising else (inputs.masked, None)
+        ranked = not causal and (block > 1 or revising)  # one position, or a draft, needs no ranking
+        judged = replace(proposal, logits=tempered(logits, options)) if options.tempered_ranking else proposal
+        reveal, remask = self.remasking.choose(judged) if ranked else (inputs.masked, None)
         changes = proposal.spread(tokens).double().masked_fill_(~reveal, KEEP)
         if remask is not None:
             changes.masked_fill_(remask, REMASK)

@@ -42,16 +42,20 @@ def draw_tokens(logits: Tensor, options: SamplingOptions, keys: Callable[[], Ten
     a token in it. That is exact, keeps the tail, and needs 2 sqrt(V) float64 numbers in place of V. Inverting
     the cumulative sum would need one, but rounding in any logit would then move every later token's interval.
     """
-    temperature = options.draw_temperature
-    if temperature == 0:
+    if options.draw_temperature == 0:
         return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)  # NumPy's is SIMD
-    scaled = (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, 1e-30))
-    p = _truncated(scaled, options.top_k, options.top_p).softmax(-1)
+    p = tempered(logits, options).softmax(-1)
     side = math.isqrt(p.shape[1] - 1) + 1
     groups = F.pad(p, (0, side * side - p.shape[1])).view(-1, side, side)
     clocks = uniforms(keys(), 2 * side).log_().neg_()
     group = (groups.sum(-1) / clocks[:, :side]).argmax(-1)
     return group * side + (groups[torch.arange(len(p), device=p.device), group] / clocks[:, side:]).argmax(-1)
+
+
+def tempered(logits: Tensor, options: SamplingOptions) -> Tensor:
+    """The logits that tokens are drawn from. At temperature 0 they are only truncated."""
+    scaled = (logits - logits.amax(-1, keepdim=True)).div_(max(options.draw_temperature or 1, 1e-30))
+    return _truncated(scaled, options.top_k, options.top_p)
 
 
 def _truncated(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:

@@ -16,6 +16,7 @@ from diffusionlm.decoding import replay
 from diffusionlm.decoding.canvas import Canvas
 from diffusionlm.decoding.denoise import KEEP, REMASK, Denoiser
 from diffusionlm.decoding.layout import lay_out
+from diffusionlm.decoding.prefixes import share_prefixes
 from diffusionlm.decoding.row import Row
 from diffusionlm.model.cache import KVCache
 from diffusionlm.model.transformer import Transformer
@@ -47,7 +48,11 @@ class Engine:
 
     def run(self, prompts: Sequence[list[int]]) -> Iterator[list[Row]]:
         """Yield the rows of each pass. When a row finishes, a waiting prompt takes its place."""
-        waiting, state = self.canvas.rows(prompts), self.start([])
+        return self.finish(self.canvas.rows(prompts))
+
+    def finish(self, waiting: Iterator[Row]) -> Iterator[list[Row]]:
+        """`run`, for rows that the caller has made."""
+        state = self.start([])
         while True:
             state.rows += itertools.islice(waiting, self.options.batch_size - len(state.rows))
             if not state.rows:
@@ -56,8 +61,7 @@ class Engine:
 
     @torch.inference_mode()
     def start(self, prompts: Sequence[list[int]]) -> State:
-        cache = KVCache.allocate(self.transformer.config, 0, 0, self.transformer.norm)
-        return State(list(self.canvas.rows(prompts)), cache)
+        return State(list(self.canvas.rows(prompts)), self._empty_cache())
 
     @torch.inference_mode()
     def fork(self, state: State, rows: Sequence[int]) -> State:
@@ -73,18 +77,31 @@ class Engine:
     @torch.inference_mode()
     def step(self, state: State) -> list[Row]:
         """One pass. Returns the rows that took part; those that finished have a `completion` and leave the state."""
-        rows, copies = list(state.rows), self._copies
         self._reserve(state)
-        widths = [self.canvas.pass_end(row) - row.cached for row in rows]
-        for a, b in _groups(widths):
-            cache = state.cache.view(a * copies, b * copies)
-            replayer = self.replayer if cache.rows * max(widths[a:b]) <= replay.MOST_TOKENS else None
-            inputs, tail = lay_out(self.canvas, rows[a:b], cache.capacity, static=replayer is not None)
-            changes, log_probs = (replayer or replay.run_directly)(self.denoiser, inputs, tail, cache).tolist()
-            for result in zip(rows[a:b], changes, log_probs, strict=True):
-                self._apply(*result)
+        copies = self._copies
+        for start, end, loans in share_prefixes(self.canvas, state.rows):
+            for lender, borrower, length in loans:
+                state.rows[borrower].cached = length
+                for c in range(copies):
+                    state.cache.move(lender * copies + c, borrower * copies + c, length)
+            for a, b in groups([self.canvas.pass_end(row) - row.cached for row in state.rows[start:end]]):
+                self._pass(
+                    state.rows[start + a : start + b], state.cache.view((start + a) * copies, (start + b) * copies)
+                )
+        rows = list(state.rows)
         self._drop_finished(state)
         return rows
+
+    def _pass(self, rows: list[Row], cache: KVCache) -> None:
+        tokens = cache.rows * max(self.canvas.pass_end(row) - row.cached for row in rows)
+        replayer = self.replayer if tokens <= replay.MOST_TOKENS else None
+        inputs, tail = lay_out(self.canvas, rows, cache.capacity, static=replayer is not None)
+        changes, log_probs = (replayer or replay.run_directly)(self.denoiser, inputs, tail, cache).tolist()
+        for result in zip(rows, changes, log_probs, strict=True):
+            self._apply(*result)
+
+    def _empty_cache(self) -> KVCache:
+        return KVCache.allocate(self.transformer.config, 0, 0, self.transformer.norm)
 
     def _reserve(self, state: State) -> None:
         """Make room for every row's pass, and for one last slot that padding writes to."""
@@ -113,10 +130,10 @@ class Engine:
                 if i < len(state.rows):
                     state.rows[i] = last
                     for c in range(self._copies):
-                        state.cache.move(len(state.rows) * self._copies + c, i * self._copies + c)
+                        state.cache.move(len(state.rows) * self._copies + c, i * self._copies + c, len(last.tokens))
 
 
-def _groups(widths: list[int]) -> Iterator[tuple[int, int]]:
+def groups(widths: list[int]) -> Iterator[tuple[int, int]]:
     """Runs of neighbouring rows to pad to one width. A new prompt beside rows in mid-answer runs by itself."""
     start, widest = 0, max(widths[:1], default=0)
     for i, width in enumerate(widths[1:], 1):

@@ -28,7 +28,7 @@ class Inputs(NamedTuple, Generic[Array]):
     masked: Array
     past_log_probs: Array
     keys: Array
-    """Each row's random stream for this pass."""
+    """Each row's random stream for this pass; for ar, each cell's."""
     scheduled: Array
     """Under the `steps` option, how many masks each row should have left."""
 
@@ -65,6 +65,11 @@ def lay_out(canvas: Canvas, rows: list[Row], capacity: int, static: bool) -> tup
     if options.guidance:
         tokens = np.stack([tokens, np.where(positions < start, family.mask_id or 0, tokens)], 1).reshape(-1, width)
     left = [masks_left(options.schedule, len(row.block), row.block_step + 1, row.block_steps) for row in rows]
+    if family.exact:
+        cell_rows = zip(owner.tolist(), predicted.tolist(), strict=True)
+        keys = [rows[i].token_stream(p) if options.draw_temperature else 0 for i, p in cell_rows]
+    else:
+        keys = [row.stream() for row in rows]
     return Inputs(
         tokens=tokens,
         positions=np.where(positions < cached, capacity - 1, positions).repeat(copies, 0),
@@ -74,6 +79,6 @@ def lay_out(canvas: Canvas, rows: list[Row], capacity: int, static: bool) -> tup
         early=predicted < stop_from[owner, 0],
         masked=masked,
         past_log_probs=past,
-        keys=np.array([row.stream() for row in rows]),
+        keys=np.array(keys),
         scheduled=np.array(left)[:, None],
     ), tail

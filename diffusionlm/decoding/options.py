@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from diffusionlm.errors import InputError
 from diffusionlm.options import changed, check_choice, check_range
 
 QUOTAS = ("tokens_per_step", "steps", "threshold", "factor", "entropy_bound", "quota")
+_WORKLOAD = {"num_samples", "mbr", "batch_size", "max_new_tokens", "min_new_tokens", "chat"}
 _MASKED_ONLY = ("suffix", "approximate_cache")
 _DIFFUSION_ONLY = (
     *QUOTAS,
     "remasking",
+    "tempered_ranking",
     "schedule",
     "revision",
     "revision_rate",
@@ -22,9 +27,9 @@ _DIFFUSION_ONLY = (
 _EMBEDDING_ONLY = ("sampler", "clamp")
 _UNUSED = {
     "ar": {*_DIFFUSION_ONLY, *_EMBEDDING_ONLY},
-    "masked": {*_EMBEDDING_ONLY},
-    "block": {*_MASKED_ONLY, *_EMBEDDING_ONLY},
-    "embedding": {*_DIFFUSION_ONLY, "top_k", "top_p", "cache", "cuda_graphs"} - {"steps"},
+    "masked": {"draft", *_EMBEDDING_ONLY},
+    "block": {"draft", *_MASKED_ONLY, *_EMBEDDING_ONLY},
+    "embedding": {*_DIFFUSION_ONLY, "draft", "top_k", "top_p", "cache", "cuda_graphs"} - {"steps"},
 }
 
 
@@ -43,6 +48,8 @@ class SamplingOptions:
     """Draw among the fewest likeliest tokens whose probability reaches p."""
     remasking: str | Callable[..., Any] | None = None
     """How masks are ranked: low_confidence (the default), margin, entropy, left_to_right or random."""
+    tempered_ranking: bool = False
+    """Take confidence, margin and entropy after temperature and truncation, as Dream's and SDAR's own code does."""
     tokens_per_step: int | None = None
     """Reveal this many tokens in a pass. With no rule for how many, one is revealed."""
     steps: int | None = None
@@ -68,6 +75,8 @@ class SamplingOptions:
     """The weight w of classifier-free guidance away from a masked prompt."""
     suffix: str | None = None
     """For masked: text that follows the completion, which then fills a gap of exactly max_new_tokens."""
+    draft: str | Path | None = None
+    """For ar: a drafter's folder, or the word context to draft by copying alone. It changes speed, not output."""
     sampler: str | None = None
     """For embedding: ddpm (the default), ddim or dpm_solver."""
     clamp: bool = False
@@ -114,8 +123,8 @@ class SamplingOptions:
             check_choice("revision", self.revision, ["cap", "rescale", "confidence"])
         if self.approximate_cache is not None:
             check_choice("approximate_cache", self.approximate_cache, ["prefix", "dual"])
-            if not self.cache:
-                raise InputError("approximate_cache needs the cache")
+        if not self.cache and (needy := changed(self, ["approximate_cache", "draft"])):
+            raise InputError(f"{needy[0]} needs the cache")
         if len(quotas := changed(self, QUOTAS)) > 1:
             raise InputError(f"{' and '.join(quotas)} each set how many tokens a pass reveals; choose one")
         for option, needs in (
@@ -148,3 +157,15 @@ class SamplingOptions:
         """Refuse the options that would do nothing."""
         if refused := changed(self, _UNUSED[family]):
             raise InputError(f"{', '.join(refused)} cannot be used with a model of the {family} family")
+
+
+def parse_schedule(schedule: str, option: str = "schedules") -> dict[str, Any]:
+    """From `steps=16,remasking=margin` to sampling options."""
+    try:
+        settings = {name.strip(): yaml.safe_load(value) for name, value in (p.split("=") for p in schedule.split(","))}
+        SamplingOptions(**settings)
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise InputError(f"{option}: {schedule!r} is not a list of sampling options as NAME=VALUE: {error}") from error
+    if fixed := settings.keys() & _WORKLOAD:
+        raise InputError(f"{option} cannot set {min(fixed)}: it says how to decode, not how much")
+    return settings

@@ -22,6 +22,23 @@ class Completion:
 
 
 @dataclass
+class Drafting:
+    """How speculation has gone for a row."""
+
+    read: int = 0
+    """The drafter's cache holds the positions before this one."""
+    expected: float = 0.0
+    """How many tokens of the current draft its author expects to be accepted."""
+    promised: float = 1.0
+    kept: float = 1.0
+    """Decaying sums of the tokens that were expected to be accepted, and that were."""
+    misses: int = 0
+    """Drafts in a row of which nothing was accepted."""
+    rest: int = 0
+    """Passes for which the drafter is not asked."""
+
+
+@dataclass
 class Row:
     """Positions count from the start of the prompt."""
 
@@ -49,10 +66,15 @@ class Row:
     """The pass at each revealed position and, under `details` or `revision`, the log-probability."""
     decoded: tuple[int, str] | None = None
     """When streaming: a position after whole characters, and the text up to it."""
+    drafting: Drafting = field(default_factory=Drafting)
     completion: Completion | None = None
 
     def stream(self, *purpose: object) -> int:
         return stream_key(self.key, self.passes, purpose)
+
+    def token_stream(self, position: int) -> int:
+        """For ar: the stream of the pass that would draw this position, with no draft."""
+        return stream_key(self.key, position - self.start, ())
 
     def log_probs(self, positions: range) -> list[float]:
         return [self.revealed[p][1] if p in self.revealed else -math.inf for p in positions]

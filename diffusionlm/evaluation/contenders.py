@@ -10,7 +10,7 @@ import torch
 
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.language_model import LanguageModel, Prompts
-from diffusionlm.model.llama import to_transformers
+from diffusionlm.model.export import to_transformers
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from diffusionlm.errors import InputError
 from diffusionlm.evaluation.metric import Metric, perplexity_of, ratio
 from diffusionlm.language_model import load
 from diffusionlm.model.checkpoint import is_ours
-from diffusionlm.model.llama import to_transformers
+from diffusionlm.model.export import to_transformers
 from diffusionlm.model.tokenizer import Tokenizer
 
 

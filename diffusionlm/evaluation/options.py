@@ -3,31 +3,28 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from diffusionlm.data.options import SourceOptions
-from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.decoding.options import SamplingOptions, parse_schedule
 from diffusionlm.errors import InputError
 from diffusionlm.model.options import LoadOptions
 from diffusionlm.options import changed, check_choice, check_range
+from diffusionlm.tasks.registry import GENERATORS, TASKS
 
-_WORKLOAD = {"num_samples", "mbr", "batch_size", "max_new_tokens", "min_new_tokens", "chat"}
 DEFAULT_JUDGE = "openai-community/gpt2"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(SamplingOptions, SourceOptions, LoadOptions):
-    """Measure perplexity, the quality of samples, or their overlap with references."""
+    """Measure perplexity, the quality of samples, their overlap with references, or accuracy."""
 
     model: str | Path
     """A run folder, a checkpoint folder or a hub id."""
     task: str
-    """perplexity, generation or seq2seq."""
+    """perplexity, generation, seq2seq; or for accuracy, arithmetic, countdown, sudoku, gsm8k or math."""
     data: str | Path | None = None
     """For perplexity, the text or rows to score. For generation, prompts; by default they are empty. For
-    seq2seq, prompts with their references."""
+    seq2seq, prompts with their references. For accuracy, problems; by default a generated task's test split."""
     limit: int | None = None
     """The most windows, rows or prompts. By default all, or 64 empty prompts."""
     seq_len: int | None = None
@@ -39,14 +36,15 @@ class EvalOptions(SamplingOptions, SourceOptions, LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("task", self.task, ["perplexity", "generation", "seq2seq"])
+        check_choice("task", self.task, ["perplexity", "generation", "seq2seq", *TASKS])
         check_range(self, "limit draws", 1)
         check_range(self, "seq_len", 2)
         sampling = {f.name for f in fields(SamplingOptions)} - {"seed", "batch_size"}
+        sampling -= {"block_size"} if self.family == "block" else set()
         others = {"perplexity": {*sampling, "judge"}, "generation": {"seq_len", "draws"}}
         if unused := changed(self, others.get(self.task, {"seq_len", "draws", "judge"})):
             raise InputError(f"{', '.join(unused)} cannot be used with the {self.task} task")
-        if self.task != "generation" and self.data is None:
+        if self.task not in ("generation", *GENERATORS) and self.data is None:
             raise InputError(f"the {self.task} task needs data: the held-out text or rows to score")
 
 
@@ -67,8 +65,12 @@ class BenchOptions(LoadOptions):
     schedules: Sequence[str] = ()
     """Sampling options for the diffusion model, each as in threshold=0.9 or steps=16,remasking=margin. By default 1, 4
     and 8 tokens a pass; for embedding, 10 and 20 steps."""
+    draft: Sequence[str] = ()
+    """For ar: drafters to time beside plain decoding, each a folder or the word context."""
     prompts: str | Path | None = None
     """A file of real prompts. Their completions may stop early; the others always have the full length."""
+    chat: bool = False
+    """Treat each of those prompts as a user's message."""
     limit: int = 32
     """How many prompts to use from that file, or how many samples to judge."""
     quality: str | Callable[..., float] | None = None
@@ -97,18 +99,12 @@ class BenchOptions(LoadOptions):
             raise InputError("prompt_tokens makes random prompts, so it cannot be used with prompts or quality")
         if not self.batch_sizes:
             raise InputError("batch_sizes needs at least one value")
-        if isinstance(self.schedules, str):
-            raise InputError(f"schedules is a list, as in [{self.schedules!r}]")
+        for name in ("schedules", "draft"):
+            if isinstance(value := getattr(self, name), str | Path):
+                raise InputError(f"{name} is a list, as in [{str(value)!r}]")
+        if self.chat and self.prompts is None:
+            raise InputError("chat has no effect without prompts")
+        if self.block_size and self.family != "block":
+            raise InputError("block_size goes with family block; for a masked model, set it in schedules")
         for schedule in self.schedules:
-            if fixed := parse_schedule(schedule).keys() & _WORKLOAD:
-                raise InputError(f"schedules cannot set {min(fixed)}: every contender does the same work")
-
-
-def parse_schedule(schedule: str) -> dict[str, Any]:
-    """From `steps=16,remasking=margin` to sampling options."""
-    try:
-        settings = {name.strip(): yaml.safe_load(value) for name, value in (p.split("=") for p in schedule.split(","))}
-        SamplingOptions(**settings)
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        raise InputError(f"schedules: {schedule!r} is not a list of sampling options as NAME=VALUE: {error}") from error
-    return settings
+            parse_schedule(schedule)

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,16 @@ import torch
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.prompts import Question, read_questions
 from diffusionlm.data.source import Source
-from diffusionlm.decoding.options import SamplingOptions
+from diffusionlm.decoding.options import SamplingOptions, parse_schedule
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.contenders import Contender, TransformersContender
 from diffusionlm.evaluation.generation import Judge
 from diffusionlm.evaluation.machine import hardware, weight_bytes, working_bytes
-from diffusionlm.evaluation.options import BenchOptions, parse_schedule
+from diffusionlm.evaluation.options import BenchOptions
 from diffusionlm.evaluation.plots import check_image_path, plot_benchmark
 from diffusionlm.families.autoregressive import Autoregressive
 from diffusionlm.families.embedding import Embedding
-from diffusionlm.language_model import LanguageModel, load
+from diffusionlm.language_model import LanguageModel, as_chat, load, load_with
 from diffusionlm.options import called_with
 
 log = logging.getLogger(__name__)
@@ -97,11 +98,12 @@ def _measure(
 
 
 def _contenders(options: BenchOptions) -> list[Contender]:
-    model = load(options.model, dtype=options.dtype, device=options.device, attention=options.attention)
+    model = load_with(options.model, options)
     if model.family.exact and options.schedules:
         raise InputError("schedules cannot be used with a model of the ar family")
     schedules = options.schedules or _SCHEDULES.get(model.family.name, _REMASKING_SCHEDULES)
     contenders = [Contender(model, s, parse_schedule(s) if s else {}) for s in schedules]
+    contenders[:0] = [Contender(model, f"draft={Path(draft).name}", {"draft": draft}) for draft in options.draft]
     if options.baseline:
         baseline = load(options.baseline, dtype=options.dtype, device=options.device, attention=options.attention)
         if not baseline.family.exact:
@@ -124,6 +126,8 @@ def _questions(options: BenchOptions) -> list[Question]:
     if options.prompts is None:
         return [Question("")] * options.limit if options.quality else []
     questions = list(itertools.islice(read_questions(Source(options.prompts, SourceOptions())), options.limit))
+    if options.chat:
+        questions = [replace(question, prompt=as_chat(question.prompt)) for question in questions]
     if options.quality == "accuracy" and not all(question.references for question in questions):
         raise InputError(f"accuracy needs a completion beside every prompt in {options.prompts}")
     return questions

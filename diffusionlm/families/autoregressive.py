@@ -13,8 +13,11 @@ from diffusionlm.families.schedule import NoiseSchedule
 @dataclass(frozen=True)
 class Autoregressive(TokenFamily):
     name = "ar"
-    shift = 1
     exact = True
+
+    @property
+    def shift(self) -> int:
+        return 1
 
     def visible_end(self, position: Position, canvas_end: Any) -> Position:
         return position + 1

@@ -37,6 +37,8 @@ class Noised:
     example: Example
     weights: NDArray[np.float64]
     """For each answer token, the factor on its log-probability. Diffusion masks those that are not zero."""
+    masked: NDArray[np.bool_] | None = None
+    """To replay a step of decoding: the answer tokens that were masks in it, scored or not."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,15 @@ class Family(ABC):
     """Its fields are stored in the checkpoint. Methods on positions take an integer or an array."""
 
     name: ClassVar[str]
-    shift: ClassVar[int] = 0
-    """The logits for position p are read at p - shift."""
     exact: ClassVar[bool] = False
     """Whether the likelihood is exact, and not a bound."""
 
     mask_id: int | None = None
+
+    @property
+    def shift(self) -> int:
+        """The logits for position p are read at p - shift."""
+        return 0
 
     @abstractmethod
     def visible_end(self, position: Position, canvas_end: Any) -> Position:

@@ -1,7 +1,8 @@
 """Log-likelihoods without gradients: exact for autoregression, a lower bound for diffusion."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from diffusionlm.families.schedule import Floats
 from diffusionlm.families.scoring import score
 from diffusionlm.model.transformer import Transformer
 
+Item = TypeVar("Item")
 _TOKENS_PER_PASS = 4096
 
 
@@ -32,7 +34,7 @@ def log_likelihoods(
 
 def token_terms(transformer: Transformer, family: TokenFamily, items: Iterable[Noised]) -> Iterator[Floats]:
     """For each item, every answer token's weighted log-probability, which is zero where it is not scored."""
-    for batch in _passes(items):
+    for batch in in_passes(items, lambda noised: len(noised.example.tokens)):
         with torch.no_grad():
             scores = score(transformer, family, batch)
             picked = scores.log_probs().cpu().numpy()
@@ -41,12 +43,13 @@ def token_terms(transformer: Transformer, family: TokenFamily, items: Iterable[N
         yield from np.split(terms, np.cumsum([len(noised.weights) for noised in batch])[:-1])
 
 
-def _passes(items: Iterable[Noised]) -> Iterator[list[Noised]]:
-    batch: list[Noised] = []
+def in_passes(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Batches of a few thousand tokens."""
+    batch: list[Item] = []
     tokens = 0
     for item in items:
         batch.append(item)
-        tokens += len(item.example.tokens)
+        tokens += size(item)
         if tokens >= _TOKENS_PER_PASS:
             yield batch
             batch, tokens = [], 0

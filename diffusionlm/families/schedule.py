@@ -31,6 +31,7 @@ class NoiseSchedule:
     survival: Survival = SURVIVALS["linear"]
     low: float = 0.0
     high: float = 1.0
+    complementary: bool = False
 
     def times(self, rng: np.random.Generator, count: int) -> Floats:
         low = max(self.low, min(LEAST_TIME, self.high))

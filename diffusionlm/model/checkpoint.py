@@ -1,25 +1,26 @@
 """Checkpoint folders: safetensors, with plain JSON and the tokenizer beside them. No file is ever run."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
-from diffusionlm.errors import InputError
-from diffusionlm.files import atomic, open_text
-from diffusionlm.model import llama
+from diffusionlm.errors import InputError, at
+from diffusionlm.files import read_json
+from diffusionlm.model import layouts, public
+from diffusionlm.model.adapters import ADAPTER, Lora, lora_settings, merge, split_weights
 from diffusionlm.model.config import TransformerConfig
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
+from diffusionlm.model.weights import WEIGHTS, read_tensors, read_weights, write_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SETTINGS = "diffusionlm.json"  # not config.json, so that transformers never opens it as a causal model
-WEIGHTS = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -28,24 +29,44 @@ class Checkpoint:
     tokenizer: Tokenizer
     family: dict[str, Any]
     stop_ids: list[int]
+    origin: dict[str, layouts.Settings] | None = None
+    """The settings files of the public model that it began as."""
+
+    def write(self, folder: Path, earlier: Path | None = None) -> None:
+        """With adapters, the frozen weights are a link to those of the `earlier` checkpoint of the same run."""
+        lora, config = lora_settings(self.transformer), asdict(self.transformer.config)
+        extras = {name: value for name, value in (("lora", lora), ("origin", self.origin)) if value}
+        write_settings(folder, {"family": self.family, "stop_ids": self.stop_ids, "transformer": config, **extras})
+        self.tokenizer.save(folder)
+        self.write_trained(folder)
+        if lora and earlier:
+            with contextlib.suppress(OSError):  # not every file system has links
+                (folder / WEIGHTS).hardlink_to(earlier / WEIGHTS)
+        if not (folder / WEIGHTS).exists():
+            write_weights(folder, split_weights(self.transformer)[0])
+
+    def write_trained(self, folder: Path, metadata: dict[str, str] | None = None) -> None:
+        """Replace the one file that training changes."""
+        plain, adapters = split_weights(self.transformer)
+        if lora_settings(self.transformer):
+            write_weights(folder, adapters, metadata, ADAPTER)
+        else:
+            write_weights(folder, plain, metadata)
 
 
-def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+def write_settings(folder: Path, settings: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    settings = {
-        "format_version": FORMAT_VERSION,
-        "family": checkpoint.family,
-        "stop_ids": checkpoint.stop_ids,
-        "transformer": asdict(checkpoint.transformer.config),
-    }
-    (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
-    checkpoint.tokenizer.save(folder)
-    write_weights(folder, checkpoint.transformer)
+    (folder / SETTINGS).write_text(json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n")
 
 
-def write_weights(folder: Path, transformer: Transformer, metadata: dict[str, str] | None = None) -> None:
-    with atomic(folder / WEIGHTS) as scratch:
-        save_file(transformer.state_dict(), scratch, metadata)
+def read_settings(source: str | Path) -> tuple[Path, dict[str, Any]]:
+    """The checkpoint's folder, and our settings, which a public model has none of."""
+    folder = _locate(source)
+    with naming(source):
+        settings = read_json(folder / SETTINGS) if (folder / SETTINGS).exists() else {}
+        if (folder / SETTINGS).exists() and settings["format_version"] > FORMAT_VERSION:
+            raise InputError(f"format {settings['format_version']} needs a newer diffusionlm")
+    return folder, settings
 
 
 def saved_steps(run: Path) -> list[Path]:
@@ -57,45 +78,71 @@ def is_ours(folder: Path) -> bool:
     return (folder / SETTINGS).exists() or bool(saved_steps(folder))
 
 
-def read_checkpoint(source: str | Path, dtype: torch.dtype, device: torch.device) -> Checkpoint:
-    """Read one of our checkpoints, a run's latest, or a Llama model, from a folder or the hub."""
-    folder = _locate(source)
-    try:
-        if (folder / SETTINGS).exists():
-            settings = read_json(folder / SETTINGS)
-            if settings["format_version"] > FORMAT_VERSION:
-                raise InputError(f"format {settings['format_version']} needs a newer diffusionlm")
-            transformer = Transformer(TransformerConfig.from_json(settings["transformer"]))
-            names = {name: [name] for name in transformer.state_dict()}
-            family, stop_ids = settings["family"], settings["stop_ids"]
-        else:
-            settings = read_json(folder / "config.json")
-            transformer = Transformer(llama.config_from_llama(settings))
-            names = llama.llama_names(transformer.config)
-            if (folder / "generation_config.json").exists():
-                settings |= read_json(folder / "generation_config.json")
-            ends = settings.get("eos_token_id")
-            family, stop_ids = (
-                {"name": "ar"},
-                ends if isinstance(ends, list) else [] if ends is None else [ends],
-            )
-        _load_weights(transformer, folder, names, dtype, device)
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{source}: a setting is missing or unknown: {error}") from error
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
+def read_checkpoint(
+    source: str | Path,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    family: str | None = None,
+    block_size: int | None = None,
+    merged: bool = True,
+) -> Checkpoint:
+    """Read one of our checkpoints, a run's latest, or a public model, from a folder or the hub.
+
+    With no `dtype`, weights keep the type that they were stored in. Unless `merged`, adapters are left out.
+    """
+    folder, settings = read_settings(source)
+    with naming(source):
+        if "drafter" in settings:
+            raise InputError("it is a drafter; sample from the model that it was trained for, with this as draft")
+        if not settings:
+            return _read_public(folder, public.read_origin(folder, source), dtype, device, family, block_size)
+        transformer = Transformer(TransformerConfig.from_json(settings["transformer"]))
+        merging = merged and "lora" in settings
+        read_weights(transformer, folder, dtype or (torch.float32 if merging else None), device)
+        if merging:
+            merge(transformer.state_dict(), read_tensors(folder / ADAPTER), Lora(**settings["lora"]))
+        tokenizer = _read_tokenizer(folder, transformer)
+        stop_ids = sorted({tokenizer.end_id, *settings["stop_ids"]})
+        return Checkpoint(transformer, tokenizer, settings["family"], stop_ids, settings.get("origin"))
+
+
+@contextlib.contextmanager
+def naming(source: str | Path) -> Iterator[None]:
+    """As `at`, for reading settings, where a bad key is the file's fault."""
+    with at(source):
+        try:
+            yield
+        except (KeyError, TypeError) as error:
+            raise InputError(f"a setting is missing or unknown: {error}") from error
+
+
+def _read_public(
+    folder: Path,
+    origin: dict[str, layouts.Settings],
+    dtype: torch.dtype | None,
+    device: torch.device,
+    family: str | None,
+    block_size: int | None,
+) -> Checkpoint:
+    settings = origin["config.json"]
+    config, found = layouts.read_config(settings), public.stated_family(settings, family, block_size)
+    transformer, names = Transformer(config), layouts.tensor_names(config, settings["model_type"])
+    read_weights(transformer, folder, dtype, device, names, partial(layouts.is_redundant, config))
+    tokenizer = _read_tokenizer(folder, transformer)
+    if found["name"] != "ar":
+        found["mask_id"] = public.mask_id(settings, tokenizer)
+        if found["mask_id"] >= config.vocab_size:
+            raise InputError(f"its mask token, {found['mask_id']}, is beyond its {config.vocab_size} embeddings")
+        tokenizer.name_mask(found["mask_id"])
+    stop_ids = sorted({tokenizer.end_id, *public.stop_ids(origin, tokenizer)})
+    return Checkpoint(transformer, tokenizer, found, stop_ids, origin)
+
+
+def _read_tokenizer(folder: Path, transformer: Transformer) -> Tokenizer:
     tokenizer = Tokenizer.load(folder)
     if len(tokenizer) > transformer.config.vocab_size:
-        raise InputError(f"{source}: the tokenizer has {len(tokenizer)} tokens, more than the model")
-    return Checkpoint(transformer, tokenizer, family, sorted({tokenizer.end_id, *stop_ids}))
-
-
-def read_json(path: Path) -> Any:
-    with open_text(path) as file:
-        try:
-            return json.load(file)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path} is damaged: {error}") from error
+        raise InputError(f"the tokenizer has {len(tokenizer)} tokens, more than the model")
+    return tokenizer
 
 
 def _locate(source: str | Path) -> Path:
@@ -121,34 +168,6 @@ def _download(name: str) -> Path:
 
     settings = ["*.json", "*.txt", "*.model", "*.jinja"]
     if (config := fetch(settings) / "config.json").exists():
-        llama.config_from_llama(read_json(config))  # refuse another architecture before fetching its weights
-    return fetch([*settings, "model*.safetensors"])
-
-
-def _load_weights(
-    transformer: Transformer,
-    folder: Path,
-    names: dict[str, list[str]],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> None:
-    index = folder / _SHARD_INDEX
-    stored: dict[str, Any] = {}
-    for shard in sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [WEIGHTS]:
-        try:
-            file = safe_open(folder / shard, "pt")
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{shard} is missing or damaged: {error}") from error
-        stored |= dict.fromkeys(file.keys(), file)
-    wanted = {part for parts in names.values() for part in parts}
-    extra = {name for name in stored.keys() - wanted if not llama.is_redundant(name, transformer.config)}
-    for fault, tensors in (("missing", wanted - stored.keys()), ("unexpected", extra)):
-        if tensors:
-            raise InputError(f"{len(tensors)} {fault} tensors: {', '.join(sorted(tensors)[:5])}")
-    weights = {}
-    for name, empty in transformer.state_dict().items():
-        parts = [stored[part].get_tensor(part) for part in names[name]]
-        if any(p.shape[1:] != empty.shape[1:] for p in parts) or sum(map(len, parts)) != len(empty):
-            raise InputError(f"{', '.join(names[name])}: the shape does not match the config's {tuple(empty.shape)}")
-        weights[name] = torch.cat(parts).to(device, dtype)
-    transformer.load_state_dict(weights, assign=True)
+        with naming(name):
+            layouts.read_config(read_json(config))  # refuse another architecture before fetching its weights
+    return fetch([*settings, "model*.safetensors", ADAPTER])

@@ -56,10 +56,16 @@ class TransformerConfig:
     """The most positions that a query has seen in training."""
     rope_theta: float = 10_000.0
     rope_scaling: dict[str, float] | None = None
-    """Llama 3's settings, by their published names. `factor` alone is linear scaling."""
+    """Llama 3's or YaRN's settings, by their published names. `factor` alone is linear scaling."""
     norm_eps: float = 1e-5
     tied_head: bool = True
     latent: LatentConfig | None = None
+    qkv_bias: bool = False
+    """Qwen2's biases on queries, keys and values."""
+    head_norm: bool = False
+    """Qwen3's normalisation of each head's query and key."""
+    score_head: str | None = None
+    """For a reward model, the labels that its head of one logit learnt: hard, soft or outcome."""
 
     @staticmethod
     def from_json(settings: dict[str, Any]) -> "TransformerConfig":

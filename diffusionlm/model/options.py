@@ -11,3 +11,7 @@ class LoadOptions:
     """cpu, cuda or cuda:N. By default a GPU if there is one."""
     attention: str = "auto"
     """The attention backend: auto, cpu, triton, flex, flash, portable or reference."""
+    family: str | None = None
+    """masked or block, for dllm's conversions, whose files do not say."""
+    block_size: int | None = None
+    """With family block: that model's block size."""

@@ -11,6 +11,7 @@ import jinja2
 import tokenizers
 
 from diffusionlm.errors import InputError
+from diffusionlm.files import read_json
 
 END_OF_TEXT = "<|endoftext|>"
 Messages = Sequence[Mapping[str, str]]
@@ -36,16 +37,26 @@ class Tokenizer:
         opens = hf("a")["input_ids"][:1] == [self.start_id] != hf("a", add_special_tokens=False)["input_ids"][:1]
         self.opening: list[int] = [self.start_id] if opens else []
         """What this tokenizer puts before every text."""
-        self._special = {t.content: i for i, t in hf.added_tokens_decoder.items() if t.special}
-        spellings = sorted({hf.eos_token, *self._special}, key=len, reverse=True)
+        self._find_special_tokens()
+
+    def _find_special_tokens(self) -> None:
+        special = {token.content for token in self.hf.added_tokens_decoder.values() if token.special}
+        spellings = sorted({self.hf.eos_token, *special}, key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, spellings))})")
 
     @staticmethod
     def load(name: str | Path) -> "Tokenizer":
-        from transformers import AutoTokenizer
+        import transformers
 
+        # Dream and SDAR name code of their own, which is Qwen2's BPE.
+        file = Path(name) / "tokenizer_config.json"
+        named = read_json(file).get("tokenizer_class") if file.exists() else None
         try:
-            return Tokenizer(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+            if named in ("DreamTokenizer", "Qwen2Tokenizer"):
+                return Tokenizer(transformers.Qwen2Tokenizer.from_pretrained(name, auto_map=None))
+            # The model's config is not needed, and can name code that transformers would ask to run.
+            plain = {"config": transformers.PreTrainedConfig()} if named and _names_code(Path(name)) else {}
+            return Tokenizer(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **plain))
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load a tokenizer from {name}: {str(error).splitlines()[0]}") from error
 
@@ -72,6 +83,12 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         self.hf.save_pretrained(folder)
+
+    def name_mask(self, token: int) -> None:
+        """If the mask token has a spelling, keep that spelling in a user's text from producing it."""
+        if token < len(self) and (spelling := self.hf.convert_ids_to_tokens(token)):
+            self.hf.add_special_tokens({"mask_token": tokenizers.AddedToken(spelling, special=True, normalized=False)})
+            self._find_special_tokens()
 
     def ensure_chat_template(self) -> None:
         self.hf.chat_template = self.hf.chat_template or _PLAIN_CHAT_TEMPLATE
@@ -105,6 +122,11 @@ class Tokenizer:
             (ids if ids[:1] == self.opening or not isinstance(prompt, str) else self.opening + ids) or [self.start_id]
             for prompt, ids in zip(prompts, encoded, strict=True)
         ]
+
+    def encode_answers(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each with exactly one end token."""
+        encoded = self.encode([text.removesuffix(self.hf.eos_token) for text in texts], literal=True)
+        return [[*ids, self.end_id] for ids in encoded]
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to the tokens `after`. Some tokenizers drop a leading space without them."""
@@ -153,3 +175,7 @@ class Tokenizer:
 
 def _broken(spelling: str) -> str:
     return spelling[0] + _BREAK + spelling[1:]
+
+
+def _names_code(folder: Path) -> bool:
+    return (folder / "config.json").exists() and "auto_map" in read_json(folder / "config.json")

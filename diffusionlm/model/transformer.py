@@ -15,6 +15,7 @@ from diffusionlm.errors import InputError
 from diffusionlm.model.cache import KVCache
 from diffusionlm.model.config import TransformerConfig
 from diffusionlm.model.latent import Latent
+from diffusionlm.model.rope import Rope
 from diffusionlm_kernels.attention import Job, attention, resolve
 from diffusionlm_kernels.errors import BackendError
 from diffusionlm_kernels.layer import Slots, rms_norm, rotate_heads, swiglu
@@ -39,7 +40,10 @@ class Layer(nn.Module):
         super().__init__()
         self.config = config
         self.attention_norm = nn.Parameter(torch.ones(config.width))
-        self.qkv = Linear(config.width, (config.heads + 2 * config.key_heads) * config.head_size)
+        self.qkv = Linear(config.width, (config.heads + 2 * config.key_heads) * config.head_size, bias=config.qkv_bias)
+        self.query_norm, self.key_norm = (
+            nn.Parameter(torch.ones(config.head_size)) if config.head_norm else None for _ in range(2)
+        )
         self.out = Linear(config.heads * config.head_size, config.width)
         self.mlp_norm = nn.Parameter(torch.ones(config.width))
         self.gate_up = Linear(config.width, 2 * config.mlp_width)
@@ -58,8 +62,12 @@ class Layer(nn.Module):
         """`x` is [rows * tokens, width]."""
         config, tokens = self.config, cos.shape[1]
         rows = x.shape[0] // tokens
-        qkv = self.qkv(rms_norm(x, self.attention_norm, config.norm_eps))
-        q, k, v = rotate_heads(qkv.view(rows, tokens, -1, config.head_size), cos, sin, config.key_heads, slots)
+        qkv = self.qkv(rms_norm(x, self.attention_norm, config.norm_eps)).view(rows, tokens, -1, config.head_size)
+        if (norms := self.head_norms()) is not None:
+            wide = qkv[:, :, : len(norms)].to(torch.promote_types(qkv.dtype, torch.float32))
+            normed = F.rms_norm(wide, [config.head_size], eps=config.norm_eps) * norms
+            qkv = torch.cat([normed.to(qkv.dtype), qkv[:, :, len(norms) :]], 2)
+        q, k, v = rotate_heads(qkv, cos, sin, config.key_heads, slots)
         if outputs is not None and outputs.tail < tokens:
             x = x.view(rows, tokens, -1)[:, -outputs.tail :].flatten(0, 1)
             q, visibility = q[:, -outputs.tail :], visibility.last(outputs.tail)
@@ -68,6 +76,13 @@ class Layer(nn.Module):
             x, mixed = x.index_select(0, outputs.index), mixed.index_select(0, outputs.index)
         x = x + self.out(mixed)
         return x + self.down(swiglu(self.gate_up(rms_norm(x, self.mlp_norm, config.norm_eps))))
+
+    def head_norms(self) -> Tensor | None:
+        """A row for each query head and then each key head."""
+        if self.query_norm is None or self.key_norm is None:
+            return None
+        config = self.config
+        return torch.cat([self.query_norm.expand(config.heads, -1), self.key_norm.expand(config.key_heads, -1)])
 
 
 class Transformer(nn.Module):
@@ -81,14 +96,20 @@ class Transformer(nn.Module):
         self.norm = nn.Parameter(torch.ones(config.width))
         self.head = Linear((config.latent or config).width, config.vocab_size, wide=True)
         self.latent = Latent(config.latent, config.width, config.vocab_size) if config.latent else None
+        self.score = Linear(config.width, 1, bias=True) if config.score_head else None
         self.gradient_checkpointing = False
         self.backend = "auto"
         self._attention: Callable[..., Tensor] = attention
-        self._frequencies = _rope_frequencies(config)  # not a buffer: it must stay float32 when weights are cast
+        self._rope = Rope(config)
 
     @property
     def device(self) -> torch.device:
         return self.norm.device
+
+    @property
+    def table(self) -> Tensor:
+        """The input embeddings."""
+        return self.head.weight if self.embedding is None else self.embedding
 
     @torch.no_grad()
     def initialise(self, seed: int) -> "Transformer":
@@ -110,6 +131,11 @@ class Transformer(nn.Module):
                 table.data = torch.cat([table[:token], mean, table[token + 1 :]])
         self.config = replace(self.config, vocab_size=len(self.head.weight))
 
+    def add_score_head(self, labels: str) -> None:
+        self.config = replace(self.config, score_head=labels)
+        self.score = Linear(self.config.width, 1, bias=True)
+        nn.init.zeros_(self.score.weight)
+
     def attention_backend(self, dtype: torch.dtype, *, gradients: bool) -> str:
         """What `backend` comes to on this device. It is an error if that cannot run."""
         config = self.config
@@ -127,9 +153,8 @@ class Transformer(nn.Module):
             layer.compile()
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if self.embedding is not None:
-            return F.embedding(tokens, self.embedding)
-        return F.embedding(tokens, self.head.weight, sparse=tokens.is_cpu)  # added into the head's dense gradient
+        sparse = self.embedding is None and tokens.is_cpu  # it is added into the head's dense gradient
+        return F.embedding(tokens, self.table, sparse=sparse).to(self.norm.dtype)
 
     def forward(
         self,
@@ -143,23 +168,29 @@ class Transformer(nn.Module):
 
         `positions` is [rows or 1, tokens]. Key ranges count the tokens of this pass or, with a cache, its slots.
         """
-        self._frequencies = self._frequencies.to(positions.device)
-        angles = positions[..., None].to(torch.promote_types(embeddings.dtype, torch.float32)) * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
+        rope = self._rope(positions, embeddings.dtype)
         x, attend = embeddings.flatten(0, 1), partial(self._attention, backend=self.backend)
-        if cache is not None and prefers_packed(x) and self._can_fuse():
-            x = self._fused_layers(embeddings, cache, (cos, sin), positions, visibility)
-            if outputs is not None:
-                x = x.view(*embeddings.shape)[:, -outputs.tail :].flatten(0, 1)[outputs.index]
-            return rms_norm(x, self.norm, self.config.norm_eps).to(embeddings.dtype)
-        for depth, layer in enumerate(self.layers):
+        taps, tapped = cache.taps if cache else (), list[Tensor]()
+        fused = cache is not None and prefers_packed(x) and self._can_fuse()
+        pruned = not (fused or taps)
+        if cache is not None and fused:
+            x, tapped = self._fused_layers(embeddings, cache, rope, positions, visibility)
+        for depth, layer in enumerate(() if fused else self.layers):
             slots = None if cache is None else Slots(*cache.layers[depth], positions)
-            inputs = x, cos, sin, attend, visibility, slots, outputs if depth == self.config.layers - 1 else None
+            wanted = outputs if pruned and depth == self.config.layers - 1 else None
+            inputs = x, *rope, attend, visibility, slots, wanted
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, *inputs, use_reentrant=False)
             else:
                 x = layer(*inputs)
-        return rms_norm(x, self.norm, self.config.norm_eps)
+            if depth in taps:
+                tapped.append(x)
+        if cache is not None and taps:
+            cache.write_states(positions, tapped)
+        if outputs is not None and not pruned:
+            x = x.view(*embeddings.shape)[:, -outputs.tail :].flatten(0, 1)[outputs.index]
+        x = rms_norm(x, self.norm, self.config.norm_eps)
+        return x.to(embeddings.dtype) if fused else x
 
     def _can_fuse(self) -> bool:
         config = self.config
@@ -168,26 +199,14 @@ class Transformer(nn.Module):
 
     def _fused_layers(
         self, x: Tensor, cache: KVCache, rope: tuple[Tensor, Tensor], positions: Tensor, visibility: Visibility
-    ) -> Tensor:
+    ) -> tuple[Tensor, list[Tensor]]:
         """The same as calling each `Layer`, for a small decoding pass on the CPU."""
         from diffusionlm_kernels.cpu.decoding import LayerWeights, run_layers
 
         if cache.weights is None:
             cache.weights = [
-                LayerWeights.of(m.attention_norm, m.qkv, m.out, m.mlp_norm, m.gate_up, m.down) for m in self.layers
+                LayerWeights.of((m.attention_norm, m.mlp_norm), (m.qkv, m.out, m.gate_up, m.down), m.head_norms())
+                for m in self.layers
             ]
-        return run_layers(x, cache.weights, cache.buffer, rope, positions, visibility.ranges, self.config.norm_eps)
-
-
-def _rope_frequencies(config: TransformerConfig) -> Tensor:
-    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, config.head_size, 2).float() / config.head_size)
-    scaling = config.rope_scaling
-    if scaling is None:
-        return frequencies
-    slowed = frequencies / scaling["factor"]
-    if "low_freq_factor" not in scaling:
-        return slowed
-    # Llama 3 slows only the waves that turn few times within the original context.
-    turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    kept = (turns - scaling["low_freq_factor"]) / (scaling["high_freq_factor"] - scaling["low_freq_factor"])
-    return torch.lerp(slowed, frequencies, kept.clamp(0, 1))
+        eps = self.config.norm_eps
+        return run_layers(x, cache.weights, cache.buffer, rope, positions, visibility.ranges, eps, cache.taps)

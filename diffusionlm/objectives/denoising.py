@@ -117,7 +117,12 @@ def _first_estimates(
 
 class Denoising(Objective):
     def __init__(
-        self, model: LanguageModel, family: Embedding, data: TrainingData, importance_sampling: bool, spread: Spread
+        self,
+        model: LanguageModel,
+        family: Embedding,
+        data: TrainingData[Example],
+        importance_sampling: bool,
+        spread: Spread,
     ) -> None:
         super().__init__()
         self.model, self.transformer, self.family, self.data, self.spread = (

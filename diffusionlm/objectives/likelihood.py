@@ -41,7 +41,7 @@ class Likelihood(Objective):
         self,
         transformer: Transformer,
         family: TokenFamily,
-        data: TrainingData,
+        data: TrainingData[Example],
         options: LikelihoodOptions,
         spread: Spread,
     ) -> None:
@@ -74,8 +74,9 @@ class Likelihood(Objective):
                 self.saved_state["noise_range"] = self._search(family, step)
             metrics = dict(zip(("noise_low", "noise_high"), self.saved_state["noise_range"], strict=True))
         low, high = self.saved_state["noise_range"]
-        items = family.training_noise(examples, rng, replace(self.schedule, low=low, high=high))
-        return Batch(items, sum(example.answer_length for example in examples), tokens, metrics)
+        schedule = replace(self.schedule, low=low, high=high, complementary=self.options.complementary_masks)
+        items = family.training_noise(examples, rng, schedule)
+        return Batch(items, sum(item.example.answer_length for item in items), tokens, metrics)
 
     def forward(self, items: Sequence[Noised]) -> Tensor:
         return self.loss(score(self.transformer, self.family, items))

@@ -9,6 +9,12 @@ from torch import Tensor, nn
 from diffusionlm.training.options import TrainOptions
 
 
+def peak_lr(options: TrainOptions, width: int) -> float:
+    name = options.objective_name
+    scale = 0.25 if options.preset or name == "draft" else 0.025 if name in ("nll", "prm") else 0.0025
+    return options.lr or scale * (10 if options.lora_rank else 1) / width
+
+
 class Optimiser:
     def __init__(self, module: nn.Module, options: TrainOptions, peak_lr: float) -> None:
         self.options, self.peak_lr = options, peak_lr
@@ -28,7 +34,10 @@ class Optimiser:
                 torch.optim.Muon(matrices, weight_decay=options.weight_decay, adjust_lr_fn="match_rms_adamw")
             )
         self._rule = {p: rule for rule in self.rules for group in rule.param_groups for p in group["params"]}
-        self.average = {name: p.detach().clone() for name, p in self.parameters.items() if options.ema}
+        kept = {name: p for name, p in self.parameters.items() if name.startswith(("transformer.", "drafter."))}
+        self.average = {name: p.detach().clone() for name, p in kept.items() if options.ema}
+        self._unsaved = [name for name in self.parameters if name in self.average or name not in kept]
+        """The weights that a checkpoint holds averaged, or not at all, as with a value head."""
 
     def lr(self, step: int) -> float:
         """Warm up, hold, then decay. Only the decay depends on the run's length, so a run extends well."""
@@ -50,6 +59,10 @@ class Optimiser:
             for name, average in self.average.items():
                 average.lerp_(self.parameters[name], share)
 
+    def restart(self) -> None:
+        for rule in self.rules:
+            rule.state.clear()
+
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Put the moving average, if there is one, in place of the weights."""
@@ -65,7 +78,7 @@ class Optimiser:
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint's weights, which are the averaged ones, leave out."""
         state = {f"{key}/{name}": x for name, p in self.parameters.items() for key, x in self._rule[p].state[p].items()}
-        return state | {f"live/{name}": self.parameters[name].detach() for name in self.average}
+        return state | {f"live/{name}": self.parameters[name].detach() for name in self._unsaved}
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -73,5 +86,5 @@ class Optimiser:
         for name, p in self.parameters.items():
             keys = ["step", "exp_avg", "exp_avg_sq"] if self._rule[p] is self.rules[0] else ["momentum_buffer"]
             self._rule[p].state[p] = {key: state[f"{key}/{name}"].to(p.device, copy=True) for key in keys}
-            if name in self.average:
+            if name in self._unsaved:
                 p.copy_(state[f"live/{name}"])

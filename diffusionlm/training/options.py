@@ -6,25 +6,33 @@ from pathlib import Path
 
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.errors import InputError
-from diffusionlm.model.config import ModelSize
-from diffusionlm.objectives.options import EmbeddingOptions, LikelihoodOptions
+from diffusionlm.model.config import PRESETS, ModelSize
+from diffusionlm.objectives.options import DraftOptions, EmbeddingOptions, LikelihoodOptions, PostTrainingOptions
 from diffusionlm.options import changed, check_choice, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(LikelihoodOptions, EmbeddingOptions, SourceOptions):
-    """Pretrain on text, or fine-tune on prompts and completions."""
+class TrainOptions(LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, DraftOptions, SourceOptions):
+    """Pretrain, fine-tune, post-train on preferences or rewards, or train a drafter."""
 
     model: str | Path | ModelSize
     """A preset (tiny, mini, small, base, medium, 1b), or a checkpoint or hub id to start from."""
     data: str | Path
-    """A text, JSON Lines, JSON, CSV or Parquet file, a folder of them, or a Hugging Face data set as ID[:SPLIT]."""
+    """A text, JSON Lines, JSON, CSV or Parquet file, a folder of them, a Hugging Face data set as ID[:SPLIT], or a
+    generated task: arithmetic, countdown or sudoku."""
     out: str | Path
     """The run folder."""
     family: str | None = None
     """ar, masked, block or embedding. By default the checkpoint's, or block for a preset."""
     block_size: int | None = None
     """Tokens in a block of the block family. By default the checkpoint's, or 16."""
+    logit_shift: bool | None = None
+    """For masked and block: read a token's logits one position early, as ar does. By default the checkpoint's, or
+    not. It makes adapting an ar model much quicker."""
+    lora_rank: int | None = None
+    """Train LoRA adapters of this rank on the layers' matrices, and nothing else."""
+    lora_alpha: float | None = None
+    """The adapters are scaled by this over their rank. By default twice the rank."""
     answer_length: int | None = None
     """The canvas that masked and embedding fill every answer to. By default the longest answer fits."""
     tokenizer: str | Path | None = None
@@ -42,7 +50,8 @@ class TrainOptions(LikelihoodOptions, EmbeddingOptions, SourceOptions):
     optimiser: str = "adamw"
     """adamw, or muon: Muon for the layers' matrices and AdamW for the rest. It suits thousands of tokens an update."""
     lr: float | None = None
-    """The peak learning rate. By default 0.25 / width for a preset, and a tenth of that for a checkpoint."""
+    """The peak learning rate. By default 0.25 / width for a preset or a drafter, and a tenth of that for a checkpoint.
+    Preferences and rewards take a tenth again, and LoRA ten times more."""
     warmup_steps: int = 30
     """Updates over which the rate rises to its peak."""
     decay_share: float = 0.3
@@ -83,13 +92,13 @@ class TrainOptions(LikelihoodOptions, EmbeddingOptions, SourceOptions):
     """Start the run, continue it if it stopped, or extend it to more steps."""
 
     def __post_init__(self) -> None:
-        LikelihoodOptions.__post_init__(self)
-        EmbeddingOptions.__post_init__(self)
+        for part in (LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, DraftOptions):
+            part.__post_init__(self)
         counts = "batch_size accumulation steps validation_size eval_every save_every keep_checkpoints"
-        check_range(self, f"block_size answer_length {counts}", 1)
+        check_range(self, f"block_size answer_length lora_rank {counts}", 1)
         check_range(self, "seq_len", 2)
         check_range(self, "vocab_size", 257)
-        check_range(self, "lr", 0, above=True)
+        check_range(self, "lr lora_alpha", 0, above=True)
         check_range(self, "warmup_steps weight_decay max_grad_norm seed", 0)
         check_range(self, "decay_share", 0, 1)
         check_range(self, "betas ema", 0, 0.999999)
@@ -99,7 +108,19 @@ class TrainOptions(LikelihoodOptions, EmbeddingOptions, SourceOptions):
             check_choice("family", self.family, ["ar", "masked", "block", "embedding"])
         if self.dtype is not None:
             check_choice("dtype", self.dtype, ["float32", "bfloat16"])
+        if self.lora_alpha and not self.lora_rank:
+            raise InputError("lora_alpha has no effect without lora_rank")
         if self.validation_data is not None and changed(self, ["validation_share"]):
             raise InputError("validation_share has no effect with validation_data")
         if self.tokenizer is not None and self.vocab_size is not None:
             raise InputError("vocab_size sizes the BPE that is trained when no tokenizer is given; drop one of them")
+
+    @property
+    def objective_name(self) -> str:
+        """A user's loss takes the place of nll's."""
+        return "nll" if callable(self.objective) else self.objective
+
+    @property
+    def preset(self) -> ModelSize | None:
+        """None when the run starts from a checkpoint."""
+        return self.model if isinstance(self.model, ModelSize) else PRESETS.get(str(self.model))

@@ -13,15 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from diffusionlm.errors import InputError
-from diffusionlm.files import atomic, is_occupied, remove
-from diffusionlm.language_model import LanguageModel
-from diffusionlm.model.checkpoint import (
-    FORMAT_VERSION,
-    read_json,
-    saved_steps,
-    write_checkpoint,
-    write_weights,
-)
+from diffusionlm.files import atomic, is_occupied, read_json, remove
+from diffusionlm.model.checkpoint import FORMAT_VERSION, saved_steps
+from diffusionlm.objectives.base import Product
 from diffusionlm.training.options import TrainOptions
 
 Digest = Callable[[int | None], tuple[int, str]]
@@ -31,6 +25,7 @@ Digest = Callable[[int | None], tuple[int, str]]
 _FREE = {
     *("out", "resume", "steps", "accumulation", "gradient_checkpointing", "dtype", "cache_dir", "log_with"),
     *("eval_every", "save_every", "keep_checkpoints", "data", "validation_data", "attention", "compile"),
+    "sample_batch_size",
 }
 
 
@@ -74,7 +69,7 @@ class RunFolder:
 
     def check_data(self, digest: Digest) -> None:
         if self.previous and list(digest(self.previous["data"][0])) != self.previous["data"]:
-            raise InputError(f"cannot resume {self.path}: the training or validation data has changed")
+            raise InputError(f"cannot resume {self.path}: the data has changed, or a frozen model has")
 
     @contextmanager
     def claim(self, digest: Digest) -> Iterator[None]:
@@ -95,24 +90,28 @@ class RunFolder:
                 file.truncate(sum(len(file.readline()) for _ in range(self.progress.step)))
             yield
 
-    def log(self, metrics: dict[str, float]) -> None:
+    def log(self, metrics: dict[str, Any]) -> None:
         with self.metrics.open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def save_best(self, model: LanguageModel) -> None:
-        """Only the weights differ from one best to the next, so replacing that file is enough."""
+    def save_best(self, product: Product) -> None:
+        """Only the trained weights differ from one best to the next, so replacing that file is enough."""
         best = self.path / "best"
         if not best.exists():
-            model.save(best)
-        write_weights(best, model.transformer, {"step": str(self.progress.step)})
+            with atomic(best) as scratch:
+                product.write(scratch, self._earlier())
+        product.write_trained(best, {"step": str(self.progress.step)})
 
-    def save(self, model: LanguageModel, optimiser_state: dict[str, Tensor]) -> None:
+    def save(self, product: Product, optimiser_state: dict[str, Tensor]) -> None:
         with atomic(self.path / "checkpoints" / f"step-{self.progress.step:06d}") as scratch:
-            write_checkpoint(scratch, model.checkpoint())
+            product.write(scratch, self._earlier())
             save_file(optimiser_state, scratch / "optimiser.safetensors")
             (scratch / "progress.json").write_text(json.dumps(asdict(self.progress)) + "\n")
         for old in saved_steps(self.path)[: -self.options.keep_checkpoints]:
             remove(old)
+
+    def _earlier(self) -> Path:
+        return [self.path / "best", *saved_steps(self.path)][-1]
 
     def optimiser_state(self) -> dict[str, Tensor] | None:
         try:

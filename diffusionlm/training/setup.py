@@ -1,48 +1,89 @@
-"""From options to the model and data of a run."""
+"""From options to a run's objective, with its data."""
 
 import hashlib
+import logging
 import math
-from dataclasses import fields, replace
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
-from diffusionlm.data.corpus import Corpus, tokenise, train_tokenizer
-from diffusionlm.data.examples import STREAM_CHUNK, TrainingData, examples_of
+import torch
+
+from diffusionlm.data.corpus import Corpus, tokenise
+from diffusionlm.data.examples import STREAM_CHUNK, Listed, TrainingData, examples_of
+from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
-from diffusionlm.families.autoregressive import Autoregressive
-from diffusionlm.families.base import FixedCanvas
-from diffusionlm.families.block import DEFAULT_BLOCK_SIZE, Block
-from diffusionlm.families.embedding import Embedding, signal_table
-from diffusionlm.families.schedule import SURVIVALS
-from diffusionlm.language_model import LanguageModel, check_family, load
-from diffusionlm.model.config import PRESETS, LatentConfig, ModelSize, TransformerConfig
-from diffusionlm.model.tokenizer import Tokenizer
-from diffusionlm.model.transformer import Transformer
-from diffusionlm.objectives.options import EmbeddingOptions
-from diffusionlm.options import changed, check_choice
+from diffusionlm.families.base import FixedCanvas, with_likelihood
+from diffusionlm.families.block import Block
+from diffusionlm.families.embedding import Embedding
+from diffusionlm.language_model import LanguageModel
+from diffusionlm.model.drafter import read_drafter
+from diffusionlm.model.weights import fingerprint
+from diffusionlm.objectives.base import Objective, Spread
+from diffusionlm.objectives.denoising import Denoising
+from diffusionlm.objectives.drafting import Drafting, new_drafter, taps_of
+from diffusionlm.objectives.likelihood import Likelihood
+from diffusionlm.objectives.traces import Trace, trace
 from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.run_folder import Digest
+from diffusionlm.training.starting import check_seq_len
 
-_EMBEDDING_ONLY = [f.name for f in fields(EmbeddingOptions)]
+log = logging.getLogger(__name__)
 
-
-def preset_size(options: TrainOptions) -> ModelSize | None:
-    """None when the run starts from a checkpoint."""
-    return options.model if isinstance(options.model, ModelSize) else PRESETS.get(str(options.model))
-
-
-def peak_lr(options: TrainOptions, model: LanguageModel) -> float:
-    return options.lr or (0.25 if preset_size(options) else 0.025) / model.transformer.config.width
+Row = TypeVar("Row")
+_DEFAULT_NEW_TOKENS = 256
 
 
-def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel, TrainingData, Digest]:
-    """The model in float32 on the CPU, its data, and a way to tell whether that data has changed."""
-    source = Source(options.data, options)
-    held_out = Source(options.validation_data, options, "validation") if options.validation_data else None
-    model = load(resumed, dtype="float32", device="cpu") if resumed else _starting_model(options, source)
+@dataclass(frozen=True)
+class Setup:
+    options: TrainOptions
+    model: LanguageModel
+    source: Source
+    resumed: Path | None
+    dtype: torch.dtype
+    spread: Spread
+
+    @property
+    def sources(self) -> tuple[Source, Source | None]:
+        options, held_out = self.options, self.options.validation_data
+        return self.source, Source(held_out, options, "validation") if held_out else None
+
+    @property
+    def seq_len(self) -> int:
+        options, model = self.options, self.model
+        seq_len = model.transformer.config.context if options.preset else options.seq_len or model.default_seq_len
+        check_seq_len(seq_len, model.family.block_size if isinstance(model.family, Block) else 1)
+        return seq_len
+
+    def new_tokens(self, prompts: Sequence[Sized]) -> int:
+        """`max_new_tokens`, or a default that leaves room for the prompts."""
+        room = max(self.seq_len - max(map(len, prompts)), self.seq_len // 4, 1)
+        canvas = getattr(self.model.family, "answer_length", None)
+        return self.options.max_new_tokens or canvas or min(_DEFAULT_NEW_TOKENS, room)
+
+    def held_out(self, rows: int, among: int) -> int:
+        return min(self.options.validation_size, math.ceil(self.options.validation_share * among), rows - 1)
+
+    def fitting(self, rows: list[Row], lengths: list[int], source: Source) -> list[Row]:
+        """`lengths` count the answer."""
+        seq_len = self.seq_len
+        kept = [row for row, length in zip(rows, lengths, strict=True) if length <= seq_len]
+        if not kept:
+            raise InputError(f"{source.name}: no row fits the {seq_len} tokens of seq_len with its answer")
+        if skipped := len(rows) - len(kept):
+            log.warning("%s: skipped %d rows that do not fit seq_len with an answer", source.name, skipped)
+        return kept
+
+    def listed(self, rows: list[Row], held: list[Row] | None) -> TrainingData[Row]:
+        held, train = (held, Listed(rows)) if held else Listed(rows).split(self.held_out(len(rows), len(rows)))
+        return TrainingData(train, held[: self.options.validation_size], self.options.batch_size, self.options.seed)
+
+
+def likelihood(setup: Setup) -> tuple[Objective, Digest]:
+    options, model, seq_len, (source, held_out) = setup.options, setup.model, setup.seq_len, setup.sources
     config = model.transformer.config
-    seq_len = config.context if preset_size(options) else options.seq_len or model.default_seq_len
-    _check_seq_len(seq_len, model.family.block_size if isinstance(model.family, Block) else 1)
     model.transformer.config = replace(config, context=max(config.context, seq_len))
 
     needed = STREAM_CHUNK * math.ceil(options.steps * options.batch_size / STREAM_CHUNK + 1) + options.validation_size
@@ -61,8 +102,7 @@ def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel,
         held = examples_of(held_corpus, seq_len, answer_length)
     else:
         among = min(len(train), STREAM_CHUNK) if options.streaming else len(train)
-        count = min(options.validation_size, math.ceil(options.validation_share * among), len(train) - 1)
-        held, train = train.split(count)
+        held, train = train.split(setup.held_out(len(train), among))
     validation = [held.example(i) for i in range(min(len(held), options.validation_size))]
 
     def digest(tokens: int | None) -> tuple[int, str]:
@@ -73,75 +113,10 @@ def prepare(options: TrainOptions, resumed: Path | None) -> tuple[LanguageModel,
             found.update(example.tokens.tobytes())
         return len(read), found.hexdigest()
 
-    return model, TrainingData(train, validation, options.batch_size, options.seed, options.streaming), digest
-
-
-def _starting_model(options: TrainOptions, source: Source) -> LanguageModel:
-    if size := preset_size(options):
-        family = options.family or "block"
-        _check_family_options(options, family)
-        block_size = (options.block_size or DEFAULT_BLOCK_SIZE) if family == "block" else 1
-        seq_len = options.seq_len or math.ceil(256 / block_size) * block_size
-        _check_seq_len(seq_len, block_size)
-        if options.tokenizer:
-            tokenizer = Tokenizer.load(options.tokenizer)
-        else:
-            tokenizer = train_tokenizer(source, options.vocab_size or 4096)
-        config = TransformerConfig.of(size, len(tokenizer), seq_len)
-        if family == "embedding":
-            return _embedding_model(options, config, tokenizer)
-        transformer = Transformer(config).initialise(options.seed)
-        model = LanguageModel(transformer, tokenizer, Autoregressive(), [tokenizer.end_id])
-    else:
-        name = str(options.model)
-        if "/" not in name and not Path(name).exists():
-            raise InputError(f"model {name!r} is not a preset ({', '.join(PRESETS)}), a folder or a hub id")
-        if options.tokenizer or options.vocab_size:
-            raise InputError("tokenizer and vocab_size apply to a preset; a checkpoint keeps its own tokenizer")
-        model = load(name, dtype="float32", device="cpu")
-        family = options.family or model.family.name
-        _check_family_options(options, family)
-        fixed = changed(options, {"noise_schedule", *_EMBEDDING_ONLY} - {"importance_sampling"})
-        if isinstance(model.family, Embedding) and family == "embedding" and fixed:
-            raise InputError(f"{', '.join(fixed)} can be set only for a preset; a checkpoint keeps its own")
-    model.convert(family, options.block_size)
-    return model
-
-
-def _embedding_model(options: TrainOptions, config: TransformerConfig, tokenizer: Tokenizer) -> LanguageModel:
-    latent = LatentConfig(options.embedding_width, options.self_conditioning, options.absorbing)
-    transformer = Transformer(replace(config, latent=latent)).initialise(options.seed)
-    if not options.normalise_embeddings:  # start at the size of the noise
-        transformer.head.weight.data /= transformer.head.weight.data.std()
-    schedule, steps = options.noise_schedule or "focused", options.diffusion_steps
-    family = Embedding(
-        noise_schedule=signal_table(schedule, steps) if callable(schedule) else schedule,
-        diffusion_steps=steps,
-        loss=options.embedding_loss,
-        normalised=options.normalise_embeddings,
-    )
-    return LanguageModel(transformer, tokenizer, family, [tokenizer.end_id])
-
-
-def _check_family_options(options: TrainOptions, family: str) -> None:
-    check_family(family, options.block_size)
-    unused = {
-        "ar": ["answer_length", "noise_schedule", "noise_range", "noise_search_every", *_EMBEDDING_ONLY],
-        "masked": ["noise_search_every", *_EMBEDDING_ONLY],
-        "block": ["answer_length", *_EMBEDDING_ONLY],
-        "embedding": ["objective", "noise_range", "noise_search_every"],
-    }
-    if refused := changed(options, unused[family]):
-        raise InputError(f"{', '.join(refused)} cannot be used with the {family} family")
-    if family != "embedding" and isinstance(options.noise_schedule, str):
-        check_choice(f"for {family}, noise_schedule", options.noise_schedule, SURVIVALS)
-    if family in ("block", "embedding") and options.attention == "flash":
-        raise InputError(f"flash attention cannot express the two ranges of {family} training; use auto")
-
-
-def _check_seq_len(seq_len: int, block_size: int) -> None:
-    if seq_len % block_size:
-        raise InputError(f"seq_len ({seq_len}) must be a multiple of block_size ({block_size})")
+    data = TrainingData(train, validation, options.batch_size, options.seed, options.streaming)
+    if isinstance(model.family, Embedding):
+        return Denoising(model, model.family, data, options.importance_sampling, setup.spread), digest
+    return Likelihood(model.transformer, with_likelihood(model.family), data, options, setup.spread), digest
 
 
 def _answer_length(options: TrainOptions, corpus: Corpus, seq_len: int) -> int | None:
@@ -151,3 +126,27 @@ def _answer_length(options: TrainOptions, corpus: Corpus, seq_len: int) -> int |
         return None
     longest = int(corpus.pairs[: STREAM_CHUNK if options.streaming else None, 2].max())
     return options.answer_length or min(longest, seq_len - 1)
+
+
+def drafting(setup: Setup) -> tuple[Objective, Digest]:
+    options, model, target = setup.options, setup.model, setup.model.transformer.requires_grad_(False)
+    sources = [source for source in setup.sources if source]
+    read = [model.encode([question.prompt for question in read_questions(s)], chat=options.chat) for s in sources]
+    length = setup.new_tokens(read[0])
+    sampling = replace(options.sampling(0), max_new_tokens=length, seed=options.seed)
+    prompts, *others = (
+        setup.fitting(rows, [len(row) + length for row in rows], s) for rows, s in zip(read, sources, strict=True)
+    )
+    held = others[0][: options.validation_size] if others else []
+
+    def traced(prompts: list[list[int]]) -> list[Trace]:
+        return trace(model, prompts, sampling, taps_of(target), options, setup.spread)
+
+    data = setup.listed(traced(prompts), traced(held))
+    drafter = read_drafter(setup.resumed, target) if setup.resumed else new_drafter(target, data, options)
+    return Drafting(drafter, data, setup.spread), digest_of(prompts, held, fingerprint(target))
+
+
+def digest_of(*parts: object) -> Digest:
+    found = hashlib.sha256(repr(parts).encode()).hexdigest()
+    return lambda tokens: (0, found)

@@ -16,18 +16,17 @@ from accelerate.utils import gather_object
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
-from diffusionlm.families.base import with_likelihood
-from diffusionlm.families.embedding import Embedding
 from diffusionlm.language_model import choose_dtype
-from diffusionlm.objectives.base import Objective
-from diffusionlm.objectives.denoising import Denoising
-from diffusionlm.objectives.likelihood import Likelihood
 from diffusionlm.options import called_with
-from diffusionlm.training.optimiser import Optimiser
+from diffusionlm.training.optimiser import Optimiser, peak_lr
 from diffusionlm.training.options import TrainOptions
+from diffusionlm.training.pairings import check_objective
+from diffusionlm.training.post_training import preferences, rounds
 from diffusionlm.training.run_folder import RunFolder
-from diffusionlm.training.setup import peak_lr, prepare
+from diffusionlm.training.setup import Setup, drafting, likelihood
+from diffusionlm.training.starting import starting_model
 from diffusionlm_kernels.hardware import keep_freed_memory
 
 log = logging.getLogger(__name__)
@@ -43,30 +42,28 @@ def train(options: TrainOptions) -> Path:
 class Trainer:
     def __init__(self, options: TrainOptions) -> None:
         self.options = options
+        check_objective(options)
         self.folder = RunFolder(options)
         self.accelerator = accelerator = _accelerator(options)
-        self.model, self.data, self.digest = prepare(options, self.folder.latest)
-        self.folder.check_data(self.digest)
-        keep_freed_memory()
         self.dtype = choose_dtype(options.dtype, accelerator.device)
+        source = Source(options.data, options)  # a mistyped name fails before a model is loaded
+        self.model = starting_model(options, source, self.folder.latest, self.dtype)
         transformer = self.model.transformer.to(accelerator.device)
         transformer.gradient_checkpointing = options.gradient_checkpointing
         transformer.backend = options.attention
         transformer.attention_backend(self.dtype, gradients=True)
+        build = {"nll": likelihood, "draft": drafting, "dpo": preferences}.get(options.objective_name, rounds)
+        setup = Setup(options, self.model, source, self.folder.latest, self.dtype, self.spread)
+        self.objective, self.digest = build(setup)
+        self.folder.check_data(self.digest)
+        keep_freed_memory()
         if options.compile:
             transformer.compile_layers()
-        self.objective = self._objective()
-        self.optimiser = Optimiser(self.objective, options, peak_lr(options, self.model))
+        self.optimiser = Optimiser(self.objective, options, peak_lr(options, transformer.config.width))
         if state := self.folder.optimiser_state():
             self.optimiser.restore(state)
-            self.objective.saved_state = self.folder.progress.objective
+            self.objective.restore(self.folder.progress.objective)
         self.wrapped = accelerator.prepare_model(self.objective)
-
-    def _objective(self) -> Objective:
-        model, family = self.model, self.model.family
-        if isinstance(family, Embedding):
-            return Denoising(model, family, self.data, self.options.importance_sampling, self.spread)
-        return Likelihood(model.transformer, with_likelihood(family), self.data, self.options, self.spread)
 
     def spread(self, function: Callable[[Sequence[Any]], Sequence[Any]], items: Sequence[Any]) -> list[Any]:
         """Shares may be uneven or empty: no item is repeated to even them out."""
@@ -93,7 +90,7 @@ class Trainer:
                 bar.update(task, advance=1, description=f"loss {metrics['loss']:.3f}, {rate:,.0f} tokens/s")
         accelerator.wait_for_everyone()
 
-    def update(self, step: int) -> dict[str, float]:
+    def update(self, step: int) -> dict[str, Any]:
         accelerator, passes, start = self.accelerator, self.options.accumulation, time.perf_counter()
         batch = self.objective.batch(step)
         mine = _share(batch.items, accelerator.process_index, accelerator.num_processes)
@@ -113,12 +110,14 @@ class Trainer:
             )
         if 0 < self.options.max_grad_norm < grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.objective.parameters(), self.options.max_grad_norm, norm)
+        if batch.restart:
+            self.optimiser.restart()
         self.optimiser.step(step)
         rate = batch.tokens / (time.perf_counter() - start)
         metrics = {"step": step, "loss": loss, "lr": self.optimiser.lr(step), "tokens_per_second": rate}
-        return metrics | {"grad_norm": grad_norm} | batch.metrics | self.objective.after_update()
+        return {**metrics, "grad_norm": grad_norm, **batch.metrics, **self.objective.after_update()}
 
-    def _record(self, metrics: dict[str, float]) -> None:
+    def _record(self, metrics: dict[str, Any]) -> None:
         """Validate, log and save, in that order, so that a checkpoint never gets ahead of the metrics."""
         options, progress, main = self.options, self.folder.progress, self.accelerator.is_main_process
         step, last = progress.step, progress.step == options.steps
@@ -128,6 +127,7 @@ class Trainer:
             scores = {} if loss is None else self.objective.validation_scores()
             if not main:
                 return
+            product = self.objective.product() or self.model.checkpoint()
             if loss is not None:
                 metrics |= (measured := {"validation_loss": loss} | scores)
                 summary = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in measured.items())
@@ -135,11 +135,11 @@ class Trainer:
                 badness = -next(iter(scores.values())) if scores else loss
                 if progress.best_loss is None or badness <= progress.best_loss:
                     progress.best_loss = badness
-                    self.folder.save_best(self.model)
+                    self.folder.save_best(product)
             self.folder.log(metrics)
             self.accelerator.log(metrics, step=step)
             if state:
-                self.folder.save(self.model, state)
+                self.folder.save(product, state)
 
     def _autocast(self) -> torch.autocast:
         # Ours, not accelerate's, whose precision is fixed for the life of the process. Its cache of cast weights
@@ -148,19 +148,18 @@ class Trainer:
         return torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def _announce(self) -> None:
-        options, examples = self.options, len(self.data.train)
+        options = self.options
         log.info(
-            "Training %s (%.1fM parameters, %s, %d x %s) from step %d to %d: %.2g epochs of %d examples, %d held out",
-            self.model.family.name,
-            sum(p.numel() for p in self.objective.parameters()) / 1e6,
+            "Training %s (%.1fM parameters, %s, %d x %s) from step %d to %d: %d examples, %d held out",
+            self.model.family.name + ("" if options.objective_name == "nll" else f" by {options.objective}"),
+            sum(p.numel() for p in self.optimiser.parameters.values()) / 1e6,
             str(self.dtype).removeprefix("torch."),
             self.accelerator.num_processes,
             self.accelerator.device.type,
             self.folder.progress.step,
             options.steps,
-            options.steps * options.batch_size / examples,
-            examples,
-            len(self.data.validation),
+            len(self.objective.data.train),
+            len(self.objective.data.validation),
         )
 
 

@@ -154,7 +154,8 @@ class _LogProbs(torch.autograd.Function):
         dtype = compute_dtype(hidden)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         ctx.save_for_backward(hidden, weight, targets)
-        ctx.banned, ctx.entropy = banned, entropy
+        ctx.banned = banned
+        ctx.set_materialize_grads(False)  # an entropy that is only logged then costs nothing going back
         picked, entropies = (
             hidden.new_zeros(len(hidden), dtype=torch.promote_types(dtype, torch.float32)) for _ in range(2)
         )
@@ -165,10 +166,11 @@ class _LogProbs(torch.autograd.Function):
         return picked, entropies
 
     @staticmethod
-    def backward(ctx: Any, d_picked: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_picked: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, targets = ctx.saved_tensors
+        factors = hidden.new_zeros(len(hidden)) if d_picked is None else d_picked
         _, d_hidden, d_weight = _with_gradients(
-            hidden, weight, targets, ctx.banned, d_picked, d_entropy if ctx.entropy else None, ctx.needs_input_grad[1]
+            hidden, weight, targets, ctx.banned, factors, d_entropy, ctx.needs_input_grad[1]
         )
         return d_hidden, d_weight, None, None, None
 

@@ -16,27 +16,31 @@ _MOST_PACKED_ROWS = 2048  # beyond this, rows no longer stay in the processor's 
 _MOST_ROWS_BESIDE_MATRIX_UNITS = 32  # BLAS catches up sooner on bfloat16 instructions that our kernel lacks
 
 
-class Linear(nn.Module):
-    """x W^T for x [rows, inputs], with no bias. The weight starts uninitialised.
+class Linear(nn.Linear):
+    """x W^T + b for x [rows, inputs], by default with no bias. The weight starts uninitialised.
 
     Under `torch.inference_mode` on the CPU, few rows are multiplied by a packed copy of the weight. The copy
     is dropped by a call that tracks gradients, and by any change that PyTorch tracks. With `wide`, that product stays
     in float32.
     """
 
-    def __init__(self, inputs: int, outputs: int, *, wide: bool = False) -> None:
-        super().__init__()
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = False, wide: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
         self.wide = wide
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.packed: PackedWeight | None = None
         self._packed_from = (0, 0)
 
+    def reset_parameters(self) -> None:
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
     def forward(self, x: Tensor) -> Tensor:
         if prefers_packed(x):
-            return self.pack().multiply(x).to(torch.float32 if self.wide else x.dtype)
+            y = self.pack().multiply(x)
+            return (y if self.bias is None else y.add_(self.bias)).to(torch.float32 if self.wide else x.dtype)
         if torch.is_grad_enabled():
             self.packed = None  # fused optimisers change weights without counting a version
-        return F.linear(x, self.weight)
+        return F.linear(x, self.weight, self.bias)
 
     def pack(self) -> "PackedWeight":
         weight = self.weight

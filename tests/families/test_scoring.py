@@ -5,7 +5,7 @@ import torch
 from diffusionlm.families.base import Example, Noised
 from diffusionlm.families.schedule import SURVIVALS, NoiseSchedule
 from diffusionlm.families.scoring import score
-from diffusionlm.model.llama import to_transformers
+from diffusionlm.model.export import to_transformers
 
 FAMILIES = ["ar", "masked", "block"]
 

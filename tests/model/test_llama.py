@@ -79,7 +79,7 @@ def test_smollm2_equals_transformers(hub):
         ({"model_type": "gpt2"}, "model_type"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type"),
         ({"intermediate_size": 48}, "mlp.gate_proj"),
     ],
 )

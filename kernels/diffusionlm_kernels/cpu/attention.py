@@ -11,6 +11,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from diffusionlm_kernels.cpu.few_queries import MOST_QUERIES, attend
 from diffusionlm_kernels.cpu.jit import Array, helper, kernel, load, routine, store
 from diffusionlm_kernels.cpu.product import product
 from diffusionlm_kernels.cpu.vector import WIDTH, exp, if_less, prefetch, read, splat, write
@@ -52,8 +53,12 @@ class _Attention(torch.autograd.Function):
 
 @kernel
 def forward(q: Array, k: Array, v: Array, ranges: Array, out: Array, log_totals: Array, workers: int) -> None:
+    few = q.shape[1] * q.shape[2] <= MOST_QUERIES * k.shape[1] and ranges.shape[2] == 1 and k.shape[3] % WIDTH == 0
     for worker in prange(workers):
-        _forward_tiles(q, k, v, ranges, out, log_totals, np.int64(worker), workers)
+        if few:
+            attend(q, k, v, ranges, out, log_totals, np.int64(worker), workers)
+        else:
+            _forward_tiles(q, k, v, ranges, out, log_totals, np.int64(worker), workers)
 
 
 @kernel

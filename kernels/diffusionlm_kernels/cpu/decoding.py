@@ -23,10 +23,15 @@ class LayerWeights(NamedTuple):
     mlp_norm: Array
     gate_up: linear.PackedWeight
     down: linear.PackedWeight
+    qkv_bias: Array | None
+    head_norms: Array | None
+    """[heads + key heads, head size]"""
 
     @staticmethod
-    def of(norm: Tensor, qkv: Linear, out: Linear, mlp_norm: Tensor, gate_up: Linear, down: Linear) -> "LayerWeights":
-        return LayerWeights(as_array(norm), qkv.pack(), out.pack(), as_array(mlp_norm), gate_up.pack(), down.pack())
+    def of(norms: tuple[Tensor, Tensor], linears: Sequence[Linear], head_norms: Tensor | None) -> "LayerWeights":
+        qkv, out, gate_up, down = (part.pack() for part in linears)
+        optional = (None if x is None else as_array(x.float()) for x in (linears[0].bias, head_norms))
+        return LayerWeights(as_array(norms[0]), qkv, out, as_array(norms[1]), gate_up, down, *optional)
 
 
 def run_layers(
@@ -37,8 +42,10 @@ def run_layers(
     slots: Tensor,
     ranges: Array,
     eps: float,
-) -> Tensor:
-    """From embeddings [rows, tokens, width] to the last layer's float32 output [rows * tokens, width].
+    taps: Sequence[int] = (),
+) -> tuple[Tensor, list[Tensor]]:
+    """From embeddings [rows, tokens, width] to the float32 output [rows * tokens, width] of the last layer, and of
+    the layers in `taps`.
 
     `cache` is [layers, 2, rows, key heads, capacity, head size]. Each weight's outputs must fill whole vectors.
     """
@@ -54,10 +61,15 @@ def run_layers(
     stored = qkv if cached.dtype == qkv.dtype else np.empty_like(qkv, cached.dtype)  # in the cache's precision
     all_heads, mixed_heads = stored.reshape(rows, tokens, -1, size), mixed.reshape(rows, tokens, -1, size)
     q, log_totals = np.empty_like(mixed_heads, cached.dtype), np.empty((*mixed_heads.shape[:3], 1), np.float32)
+    tapped = []
     with launching() as threads:
-        for weights, (k, v) in zip(layers, cached, strict=True):
+        for depth, (weights, (k, v)) in enumerate(zip(layers, cached, strict=True)):
             layer.rms_norm.compiled(stream, weights.attention_norm, eps, normed)
             linear.multiply.compiled(normed_words, weights.qkv.panels, qkv, False)
+            if weights.qkv_bias is not None:
+                qkv += weights.qkv_bias
+            if weights.head_norms is not None:
+                layer.norm_heads.compiled(qkv.reshape(rows * tokens, -1, size), weights.head_norms, eps)
             if stored is not qkv:
                 layer.convert.compiled(qkv, stored)
             layer.rotate_heads.compiled(all_heads, cos, sin, index, q, k, v, False)
@@ -67,4 +79,6 @@ def run_layers(
             linear.multiply.compiled(normed_words, weights.gate_up.panels, gate_up, False)
             layer.swiglu.compiled(gate_up, gated)
             linear.multiply.compiled(gated_words, weights.down.panels, stream, True)
-    return result
+            if depth in taps:
+                tapped.append(torch.from_numpy(stream.copy()))
+    return result, tapped

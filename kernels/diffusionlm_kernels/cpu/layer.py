@@ -27,6 +27,17 @@ def rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
 
 
 @kernel
+def norm_heads(x: Array, weights: Array, eps: float) -> None:
+    """`rms_norm` in place on the first heads of x [tokens, heads, size], each with its own row of `weights`."""
+    for n in prange(len(x)):
+        for h in range(len(weights)):
+            head, weight = x[n, h], weights[h]
+            scale = _inverse_rms(head, eps)
+            for i in range(len(head)):
+                head[i] *= scale * load(weight, i)
+
+
+@kernel
 def rms_norm_backward(d_out: Array, x: Array, weight: Array, eps: float, dx: Array, d_weights: Array) -> None:
     """Each row of `d_weights` sums a fixed share of the tokens, so the thread count changes nothing."""
     shares = len(d_weights)

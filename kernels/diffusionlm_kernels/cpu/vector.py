@@ -118,6 +118,16 @@ def multiply_add(typing: Any, source: Any, total: Any, x: Any, y: Any) -> Any:
 
 
 @intrinsic
+def lane_sum(typing: Any, x: Any) -> Any:
+    def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_FLOAT, [_FLOAT, _FLOATS])
+        reduce = cgutils.get_or_insert_function(b.module, kind, f"llvm.vector.reduce.fadd.v{WIDTH}f32")
+        return b.call(reduce, [_FLOAT(-0.0), arguments[0]], fastmath=["reassoc"])
+
+    return numba.float32(_vector), generate
+
+
+@intrinsic
 def if_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
         return b.select(b.fcmp_ordered("<", *arguments[:2]), *arguments[2:])

@@ -1,0 +1,74 @@
+"""Countdown: reach a target with + - * /, using each given number once."""
+
+import ast
+import operator
+import random
+import re
+from fractions import Fraction
+from typing import Any
+
+from diffusionlm.errors import InputError
+from diffusionlm.tasks.answers import final_line
+from diffusionlm.tasks.base import Drawn, Problem, Task
+
+_SIGNS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_NODES: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_SPELLINGS = {"\\times": "*", "\\cdot": "*", "\u00d7": "*", "\\div": "/", "\u00f7": "/", "\u2212": "-", "$": ""}
+_LARGEST_TARGET = 100
+
+
+def draw_countdown(rng: random.Random, numbers: int = 3, largest: int = 100) -> Drawn:
+    if not (2 <= numbers <= 6 and 2 <= largest <= 1000):
+        raise InputError("countdown takes 2 to 6 numbers, and a largest of 2 to 1000")
+    while True:
+        given = [rng.randint(1, largest) for _ in range(numbers)]
+        first, *rest = rng.sample(given, numbers)
+        value, expression, lines = Fraction(first), str(first), []
+        for number in rest:
+            sign = rng.choice("+-*/")
+            if (result := _SIGNS[sign](value, number)).denominator != 1 or result <= 0:
+                break
+            lines.append(f"{value}{sign}{number}={result}\n")
+            value, expression = result, f"({expression}{sign}{number})"
+        if len(lines) == len(rest) and value <= _LARGEST_TARGET:
+            row = {"nums": given, "target": int(value), "completion": f"{''.join(lines)}#### {expression[1:-1]}"}
+            return (*sorted(given), int(value)), _pose(row)
+
+
+def _pose(row: dict[str, Any]) -> dict[str, Any]:
+    """From `nums` and `target`, or d1's `input` and `output`."""
+    given, target = row.get("nums", row.get("input")), str(row.get("target", row.get("output"))).strip()
+    numbers = [int(number) for number in re.findall(r"\d+", str(given))]
+    if not numbers or not re.fullmatch(r"-?\d+", target):
+        raise InputError("it needs whole numbers in nums and target, or in input and output")
+    prompt = f"Make {target} from {', '.join(map(str, numbers))} with + - * /, using each once.\n"
+    return {"prompt": prompt} | row | {"nums": numbers, "target": int(target)}
+
+
+def _expression(text: str) -> str | None:
+    line = final_line(text) or ""
+    for spelling, sign in _SPELLINGS.items():
+        line = line.replace(spelling, sign)
+    found = re.search(r"[\d(][\d ()+*/-]*", line.partition("=")[0], re.ASCII)
+    return found[0].strip() if found and len(found[0]) <= 200 else None
+
+
+def _solves(problem: Problem, expression: str) -> bool:
+    used: list[int] = []
+
+    def value(node: ast.expr) -> Fraction:
+        if isinstance(node, ast.BinOp) and type(node.op) in _NODES:
+            return _SIGNS[_NODES[type(node.op)]](value(node.left), value(node.right))
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            used.append(node.value)
+            return Fraction(node.value)
+        raise SyntaxError
+
+    try:
+        result = value(ast.parse(expression, mode="eval").body)
+    except (SyntaxError, ZeroDivisionError):
+        return False
+    return result == problem.row["target"] and sorted(used) == sorted(problem.row["nums"])
+
+
+COUNTDOWN = Task(_expression, _solves, lambda problem: None, _pose)
