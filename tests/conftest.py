@@ -17,6 +17,8 @@ from diffusionlm.model.config import LatentConfig, TransformerConfig
 from diffusionlm.model.export import to_transformers
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
+from diffusionlm.tasks.base import Task
+from diffusionlm.tasks.registry import TASKS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -77,7 +79,7 @@ def tokenizer(_tokenizer):
 def make_model(_tokenizer):
     """A small random model whose weights are large enough for the context to matter."""
 
-    def make(family, block_size=4, context=64, dtype=torch.float32, seed=0):
+    def make(family, block_size=4, context=64, dtype=torch.float32, seed=0, shift=None):
         latent = LatentConfig(16, self_conditioning=True, absorbing=True) if family == "embedding" else None
         config = replace(TransformerConfig.of(SIZE, len(_tokenizer), context), latent=latent)
         transformer = Transformer(config).initialise(seed)
@@ -89,7 +91,7 @@ def make_model(_tokenizer):
             for weight in (transformer.latent.bias, transformer.latent.absorbing):
                 weight.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(seed))
             model.family = Embedding(answer_length=12, seq_len=context)
-        model.convert(family, block_size if family == "block" else None)
+        model.convert(family, block_size if family == "block" else None, shift)
         return model
 
     return make
@@ -183,3 +185,26 @@ def hub():
             pytest.skip(f"{name} is out of reach: {error}")
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def preferences_file(tmp_path_factory, sentences):
+    path = tmp_path_factory.mktemp("data") / "preferences.jsonl"
+    rows = [{"prompt": s[:7], "chosen": s[7:], "rejected": s[:7:-1][:9]} for s in sentences[:20]]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="session")
+def reward(tmp_path_factory):
+    """A user's reward in a file, which a random model sometimes earns."""
+    path = tmp_path_factory.mktemp("code") / "mine.py"
+    path.write_text("def letters(problem, completion):\n    return sum(map(str.islower, completion)) / 10\n")
+    return f"{path}:letters"
+
+
+@pytest.fixture
+def lenient_task(monkeypatch):
+    """The gsm8k task, changed so that a random model is right about half the time."""
+    monkeypatch.setitem(TASKS, "gsm8k", Task(str, lambda problem, text: len(text) % 2 == 0, lambda problem: None))
+    return "gsm8k"

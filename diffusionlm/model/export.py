@@ -90,7 +90,7 @@ def _settings(config: TransformerConfig, causal: bool) -> Settings:
         **{theirs: getattr(config, ours) for ours, theirs in layouts.SHAPE.items()},
         "hidden_act": "silu",
         "rope_theta": config.rope_theta,  # transformers 4 and 5 both read these two
-        "rope_scaling": {"rope_type": kind, **scaling} if scaling else None,
+        **({"rope_scaling": {"rope_type": kind, **scaling}} if scaling else {}),
     }
 
 

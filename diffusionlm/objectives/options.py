@@ -179,6 +179,8 @@ class LossOptions:
     """For prm: samples from each step."""
     verifier: str | Path | None = None
     """For ppo: the reward model that pays each step. Without one, the reward is paid at the end."""
+    step_reward: str = "rise"
+    """For ppo: pay a step the rise in the verifier's score, or the score itself, which also pays for more steps."""
     gae_lambda: float = 0.95
     """For ppo: how far an advantage looks ahead before it trusts the value head."""
     value_weight: float = 0.5
@@ -191,6 +193,9 @@ class LossOptions:
         check_range(self, "gae_lambda", 0, 1)
         check_choice("ratio", self.ratio, ["token", "sequence", "geometric"])
         check_choice("normalise", self.normalise, ["tokens", "sequence", "constant"])
+        check_choice("step_reward", self.step_reward, ["rise", "score"])
+        if self.step_reward != "rise" and self.verifier is None:
+            raise InputError("step_reward has no effect without verifier")
         check_choice("labels", self.labels, ["soft", "hard", "outcome"])
         if self.estimator is not None:
             check_choice("estimator", self.estimator, ["replay", "bound", "one_pass"])

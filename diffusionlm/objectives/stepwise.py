@@ -121,7 +121,7 @@ class Ppo(Grpo):
     @torch.no_grad()
     def _assess(self, answers: Sequence[Answer]) -> list[tuple[list[float], Floats, Floats]]:
         """Each answer's log-probabilities, values and rewards, token by token."""
-        results = []
+        results, rises = [], self.options.step_reward == "rise"
         for batch in in_passes(answers, lambda answer: answer.size):
             scored = self.estimator(self.transformer, batch)
             old, values = (
@@ -131,7 +131,7 @@ class Ppo(Grpo):
             for i, answer in enumerate(batch):
                 rewards = np.zeros(len(answer.tokens))
                 if self.verifier and paid:
-                    rewards[self.verifier.step_ends(answer.tokens)] = paid[i]
+                    rewards[self.verifier.step_ends(answer.tokens)] = np.diff(paid[i], prepend=0) if rises else paid[i]
                     rewards[-1] += answer.reward - bool(answer.right)  # the verifier stands in for the task alone
                 else:
                     rewards[-1] = answer.reward

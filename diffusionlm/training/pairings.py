@@ -30,7 +30,7 @@ _USED = {
     "grpo": {*_CLIPPED, *_GROUPS, *_ROUNDS, "scale_rewards"},
     "kimi": {*_GROUPS, *_ROUNDS, "tau"},
     "prm": {*_ROUNDS, "labels", "continuations"} - {"reward", "reward_weights"},
-    "ppo": {*_CLIPPED, *_ROUNDS, "verifier", "gae_lambda", "value_weight"},
+    "ppo": {*_CLIPPED, *_ROUNDS, "verifier", "step_reward", "gae_lambda", "value_weight"},
 }
 _UNUSED_BY_FAMILY = {
     "ar": {"answer_length", "estimator", "draws", *_NOISE, *EMBEDDING_ONLY},

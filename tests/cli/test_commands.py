@@ -26,7 +26,7 @@ def command(capsys):
     return run
 
 
-@pytest.mark.parametrize("arguments", [[], ["train"], ["sample"], ["eval"], ["bench"], ["convert"], ["demo"]])
+@pytest.mark.parametrize("arguments", [[], ["train"], ["sample"], ["eval"], ["bench"], ["chat"], ["export"]])
 def test_help_does_not_import_torch(arguments):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "diffusionlm", *arguments, "--help"],

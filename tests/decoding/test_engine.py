@@ -38,6 +38,7 @@ def naive_decode(model, logits_of, prompt, length, each_pass, block_size, guidan
         if guidance:
             unprompted = logits_of(model, [mask] * start + tokens[start:])[:, :mask]
             logits = unprompted + (1 + guidance) * (logits - unprompted)
+        logits = logits.roll(model.family.shift, 0)
         if suffix:
             logits[:, model.tokenizer.end_id] = -torch.inf
         confidence, best = logits.log_softmax(-1).max(-1)
@@ -250,3 +251,37 @@ def test_a_model_that_was_diffusion_never_writes_its_mask(scripted, tokenizer):
     model = scripted("block", lambda position: {len(tokenizer): 9, 5: 0})
     model.convert("ar")
     assert model.generate([[1]], max_new_tokens=2)[0].token_ids == [5, 5]
+
+
+@pytest.mark.parametrize(("family", "size"), [("masked", 13), ("block", 4), ("block", 1)])
+def test_shifted_logits_equal_naive_decoding(make_model, canvas_logits, family, size):
+    model, prompts = make_model(family, size, shift=True), [*PROMPTS, [4, 5, 6], [4, 5, 6, 7]]
+    for prompt, result in zip(prompts, model.generate(prompts, max_new_tokens=13, details=True), strict=True):
+        tokens, log_probs = naive_decode(model, canvas_logits, prompt, 13, 1, size)
+        assert result.token_ids == tokens[: len(result.token_ids)]
+        assert result.log_probs == pytest.approx(log_probs[: len(result.token_ids)], abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "shift"), [("ar", None), ("block", None), ("block", True)])
+@pytest.mark.parametrize("batch_size", [4, 16])
+def test_a_shared_beginning_is_read_once_and_changes_nothing(make_model, family, shift, batch_size):
+    model, common = make_model(family, shift=shift), list(range(20, 52))
+    prompts = [common, [*common, 7, 8, 9], [5, 6], [*common[:19], 3], [*common, *range(60, 77)]]
+    options = {"max_new_tokens": 7, "num_samples": 3, "details": True} | ({} if family == "ar" else {"guidance": 0.5})
+    read, results = [], []
+    model.transformer.register_forward_pre_hook(lambda _, inputs: read[-1].append(int((inputs[1] < 16).sum())))
+    for size in (1, batch_size):
+        read.append([])
+        results.append(model.generate(prompts, batch_size=size, **options))
+    for alone, together in zip(*results, strict=True):
+        assert (together.token_ids, together.forward_passes) == (alone.token_ids, alone.forward_passes)
+        assert together.log_probs == pytest.approx(alone.log_probs, abs=1e-4)
+    assert sum(read[1]) < 0.7 * sum(read[0])
+
+
+def test_tempered_ranking_judges_the_distribution_that_is_drawn_from(scripted):
+    """Position 1 has the likelier best token, but position 2 has the wider lead over its second."""
+    model = scripted("masked", lambda p: {5: 0.0, 6: -0.1} if p == 1 else {5: 0.0} | dict.fromkeys(range(6, 30), -2.0))
+    options = {"max_new_tokens": 2, "temperature": 0.2, "details": True}
+    assert model.generate([[9]], **options)[0].reveal_steps == [0, 1]
+    assert model.generate([[9]], tempered_ranking=True, **options)[0].reveal_steps == [1, 0]

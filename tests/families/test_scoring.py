@@ -5,6 +5,7 @@ import torch
 from diffusionlm.families.base import Example, Noised
 from diffusionlm.families.schedule import SURVIVALS, NoiseSchedule
 from diffusionlm.families.scoring import score
+from diffusionlm.families.streams import lay_out_streams
 from diffusionlm.model.export import to_transformers
 
 FAMILIES = ["ar", "masked", "block"]
@@ -20,11 +21,11 @@ def log_probs(model, batch):
     return score(model.transformer, model.family, batch).log_probs()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "shift"), [*((name, None) for name in FAMILIES), ("masked", True), ("block", True)])
 @pytest.mark.parametrize("shapes", [[(1, 12)] * 3, [(1, 2), (3, 14), (4, 8), (9, 63), (5, 6)], [(2, 8), (3, 8)]])
-def test_one_pass_equals_a_pass_for_each_block(make_model, canvas_logits, family, shapes):
+def test_one_pass_equals_a_pass_for_each_block(make_model, canvas_logits, family, shift, shapes):
     """The oracle runs each example alone, so this also shows that packed rows do not see each other."""
-    model = make_model(family)
+    model = make_model(family, shift=shift)
     batch, wanted = noised(model, shapes), []
     for item in batch:
         tokens, prompt = item.example.tokens.tolist(), item.example.prompt_length
@@ -35,10 +36,33 @@ def test_one_pass_equals_a_pass_for_each_block(make_model, canvas_logits, family
             logits = (
                 canvas_logits(model, tokens[:p])[-1]
                 if family == "ar"
-                else canvas_logits(model, tokens[:start] + block)[p]
+                else canvas_logits(model, tokens[:start] + block)[p - bool(shift)]
             )
             wanted.append(logits.log_softmax(-1)[tokens[p]])
     torch.testing.assert_close(log_probs(model, batch), torch.stack(wanted), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "shift"), [*((name, None) for name in FAMILIES), ("block", True)])
+def test_shared_prompts_and_copies_are_run_once_and_change_nothing(make_model, family, shift):
+    model, rng = make_model(family, shift=shift, dtype=torch.float64), np.random.default_rng(0)
+    prompts = [rng.integers(0, 280, length) for length in (8, 10, 1)]
+    examples = [Example(np.append(p, rng.integers(0, 280, n)), len(p)) for p in prompts for n in (1, 7, 7, 12)]
+    batch = [n for example in examples for n in model.family.likelihood_noise(example, rng, 2)]
+    results = []
+    for parts in ([batch], [[item] for item in batch]):
+        found = torch.cat([log_probs(model, part) for part in parts])
+        results.append((found, torch.autograd.grad(found.sum(), model.transformer.layers[0].qkv.weight)))
+    torch.testing.assert_close(*results)
+    together, apart = (sum(lay_out_streams(model.family, p, True).tokens.size for p in x) for x in ([batch], parts))
+    assert together < 0.8 * apart or family == "masked"
+
+
+def test_complementary_masks_score_every_token_once_with_no_bias(make_model):
+    examples, schedule = [Example(np.zeros(64, int), 1)] * 2000, NoiseSchedule(SURVIVALS["cosine"], complementary=True)
+    batch = make_model("block").family.training_noise(examples, np.random.default_rng(0), schedule)
+    masks, opposites = (np.array([item.weights for item in batch[i::2]]) for i in (0, 1))
+    assert ((masks > 0) != (opposites > 0)).all()
+    assert [masks.mean(), opposites.mean()] == pytest.approx([1, 1], abs=0.03)
 
 
 def test_block_gradients_equal_those_of_the_papers_mask(make_model):

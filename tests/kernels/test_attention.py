@@ -37,6 +37,15 @@ def test_agrees_with_float64(
     assert error <= reference.TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "heads", "size"), [(1, (9, 3), 64), (4, (6, 2), 32), (11, (2, 2), 96)])
+@pytest.mark.parametrize("keys", [1, 33, 200])
+def test_few_queries_agree_with_float64(random_visibility, dtype, queries, heads, size, keys):
+    visibility, shape = random_visibility(keys, 3, queries, keys, 1), (3, *heads, keys, size)
+    error = reference.disagreement(lambda *x: attention(*x, "cpu"), visibility, shape, dtype, True)
+    assert error <= reference.TOLERANCES[dtype]
+
+
 def test_reference_is_causal_attention_for_causal_ranges():
     q, k, v = torch.randn(3, 2, 4, 9, 8, dtype=torch.float64)
     causal = Visibility(np.array([[[[0, i + 1]] for i in range(9)]]), CPU)

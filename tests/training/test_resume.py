@@ -9,24 +9,6 @@ import diffusionlm
 from diffusionlm import InputError
 from diffusionlm.data import corpus, examples
 from diffusionlm.training import run_folder, setup
-from diffusionlm.training.trainer import Trainer
-
-
-@pytest.fixture
-def stop_at(monkeypatch):
-    """Run a function until the update after `step`, as a kill would."""
-
-    def stopping(step, function):
-        def update(self, at, real=Trainer.update):
-            if at > step:
-                raise KeyboardInterrupt
-            return real(self, at)
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Trainer, "update", update)
-            function()
-
-    return stopping
 
 
 @pytest.mark.parametrize("options", [{"family": "ar"}, {"family": "masked", "ema": 0.9}, {"noise_search_every": 4}])

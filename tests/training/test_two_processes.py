@@ -66,3 +66,30 @@ def test_two_processes_equal_one(tmp_path, saved, pairs_file, weights, metrics, 
     torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
     assert metrics(two) == [pytest.approx(line, rel=1e-4) for line in metrics(one)]
     assert json.loads((two / "run.json").read_text())["options"]["steps"] == 6
+
+
+@pytest.mark.parametrize(
+    ("family", "extra"),
+    [
+        ("block", {"objective": "grpo", "round_steps": 2, "kl_weight": 0, "lora_rank": 2}),
+        ("ar", {"objective": "ppo"}),
+        ("masked", {"objective": "dpo"}),
+    ],
+)
+def test_post_training_on_two_processes_equals_one(
+    tmp_path, saved, preferences_file, reward, metrics, close, family, extra
+):
+    """Three groups do not divide between them."""
+    options = {
+        "model": saved / family,
+        "data": preferences_file,
+        "dtype": "float32",
+        "steps": 3,
+        "batch_size": 6,
+        **extra,
+    }
+    if extra["objective"] != "dpo":
+        options |= {"reward": reward, "group_size": 2, "max_new_tokens": 5}
+    one = diffusionlm.train(out=tmp_path / "one", lr=0.01, **options)
+    launch(["-m", "diffusionlm", "train"], options | {"out": tmp_path / "two", "lr": 0.01})
+    assert metrics(tmp_path / "two") == close(metrics(one))
