@@ -11,7 +11,6 @@ from typing import Any
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.evaluation.throughput import bench
 from diffusionlm.language_model import LanguageModel, check_free, load
-from diffusionlm.model.config import ModelSize
 from diffusionlm.tasks.tripling import ANSWER_DIGITS, DIGITS, tripling_problems
 from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.trainer import Trainer
@@ -34,7 +33,7 @@ def run_demo(
         check_free(folder)
         folder.mkdir(parents=True, exist_ok=True)
         twin = TrainOptions(
-            model=ModelSize(layers=2, width=64, heads=4, mlp_width=192),
+            model="micro",
             family="ar",
             data=folder / "train.jsonl",
             out=folder / "ar",

@@ -107,8 +107,6 @@ class LanguageModel:
                 following += 1
 
     def engine(self, options: SamplingOptions) -> Engine | ChainEngine:
-        if self.transformer.config.score_head:
-            raise InputError("this is a reward model, which scores solutions and writes none; see load_verifier")
         if options.mbr:
             raise InputError("mbr chooses among finished completions, so it cannot be streamed or stepped")
         canvas = Canvas(self.family, self.tokenizer, self.stop_ids, self.transformer.config.context, options)
@@ -249,6 +247,8 @@ def load(
     """
     place = choose_device(device)
     model = LanguageModel.of(read_checkpoint(source, choose_dtype(dtype, place), place, family, block_size))
+    if model.transformer.config.score_head:
+        raise InputError(f"{source} is a reward model, which scores solutions and writes none; see load_verifier")
     for name, given, found in (
         ("family", family, model.family.name),
         ("block_size", block_size, getattr(model.family, "block_size", None)),
@@ -278,10 +278,17 @@ def convert(
     model.save(out)
 
 
-def export(source: str | Path, *, out: str | Path, dtype: str | torch.dtype = "float32") -> None:
-    """Save a model in a public layout, with any adapters merged."""
+def export(
+    source: str | Path,
+    *,
+    out: str | Path,
+    dtype: str | torch.dtype = "float32",
+    family: str | None = None,
+    block_size: int | None = None,
+) -> None:
+    """Save a model in a public layout, with any adapters merged. `family` and `block_size` are as in `load`."""
     check_free(Path(out).expanduser())
-    load(source, dtype=dtype, device="cpu").export(out)
+    load(source, dtype=dtype, device="cpu", family=family, block_size=block_size).export(out)
 
 
 def as_chat(prompt: Any) -> Any:

@@ -13,14 +13,13 @@ from diffusionlm.families.autoregressive import Autoregressive
 from diffusionlm.families.base import Example, Noised
 from diffusionlm.families.likelihood import in_passes
 from diffusionlm.families.scoring import score
-from diffusionlm.language_model import LanguageModel, Prompts, load
+from diffusionlm.language_model import LanguageModel, Prompts, choose_device, choose_dtype
+from diffusionlm.model.checkpoint import read_checkpoint
 
 
 class Verifier:
     def __init__(self, model: LanguageModel) -> None:
         self.model, self.labels = model, model.transformer.config.score_head
-        if self.labels is None:
-            raise InputError("that model is not a reward model; train one with --objective prm")
         self._breaks = functools.cache(lambda token: "\n" in model.tokenizer.decode([token]))
 
     def scores(self, prompts: Prompts, completions: str | Sequence[str]) -> list[float]:
@@ -68,4 +67,8 @@ class Verifier:
 def load_verifier(
     source: str | Path, *, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None
 ) -> Verifier:
-    return Verifier(load(source, dtype=dtype, device=device))
+    place = choose_device(device)
+    checkpoint = read_checkpoint(source, choose_dtype(dtype, place), place)
+    if checkpoint.transformer.config.score_head is None:
+        raise InputError(f"{source} is not a reward model; train one with --objective prm")
+    return Verifier(LanguageModel.of(checkpoint))

@@ -58,6 +58,10 @@ class ExportOptions:
     """The new folder."""
     dtype: str = "float32"
     """float32, bfloat16 or float16."""
+    family: str | None = None
+    """masked or block, for dllm's conversions, whose files do not say."""
+    block_size: int | None = None
+    """With family block: that model's block size."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from diffusionlm.data.records import as_messages, as_text
+from diffusionlm.data.records import as_messages, as_text, prompt_text
 from diffusionlm.data.rows import Row, column_name
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
@@ -50,7 +50,7 @@ def _preference(row: Row, column: str | None) -> Preference | None:
     if not any(isinstance(value, list) for value in (prompt, *answers)):
         chosen, rejected = (as_text(answer, place) for answer in answers)
         if prompt is not None:
-            return Preference(as_text(prompt, place), chosen, rejected)
+            return Preference(prompt_text(row, column or ""), chosen, rejected)
         # The shared beginning, up to a word's edge, so that both halves are tokenised as the whole would be.
         same = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, chosen, rejected)))
         shared = len(_UNFINISHED_WORD.sub("", chosen[:same]).removesuffix(" "))

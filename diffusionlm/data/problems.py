@@ -15,9 +15,8 @@ def read_problems(source: Source, task: Task | None) -> Iterator[Problem]:
     """A short answer is preferred to a worked solution. With a task, each problem must be one that it can check."""
     for question in read_questions(source, task.pose if task else dict):
         named = () if source.options.completion_column else _ANSWERS
-        answers = [
-            as_text(question.row[name], question.place) for name in named if question.row.get(name) not in (None, "")
-        ]
+        given = (question.row.get(name) for name in named)
+        answers = [as_text(x, question.place) for x in given if x not in (None, "") and not isinstance(x, list | dict)]
         problem = Problem(question.prompt, next(iter([*answers, *question.references]), None), question.row)
         with at(question.place):
             if task and task.pose is not dict and not question.row:

@@ -56,7 +56,11 @@ def _question(row: Row, column: str, source: Source) -> Question:
     place, values = row
     value, pair = values[column], find_columns(values, source.options) or ()
     reference = values[pair[1]] if len(pair) == 2 else None
-    if isinstance(reference, list) and reference and not is_text_list(reference):
+    if isinstance(reference, dict) or (
+        isinstance(reference, list) and not all(isinstance(x, str | dict) for x in reference)
+    ):
+        reference = None  # structured, for a user's own reward to read from the row
+    elif isinstance(reference, list) and reference and not is_text_list(reference):
         reference = as_messages(reference, place)[-1]["content"]
     answer = () if reference in (None, []) else tuple(as_texts(reference, place))
     if column != "messages" and not isinstance(value, list):

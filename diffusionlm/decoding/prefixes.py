@@ -19,17 +19,14 @@ class Wave(NamedTuple):
 
 
 def share_prefixes(canvas: Canvas, rows: list[Row]) -> list[Wave]:
-    """Reorder the last rows, which have not begun, so that each comes after the row whose keys it borrows.
+    """Split the rows so that one that has not begun runs after the row whose keys it borrows.
 
     Only keys that do not depend on the answer are lent: for ar the prompt's, and for block its whole blocks'.
     """
-    family, new = canvas.family, len(rows)
-    while new and not rows[new - 1].passes:
-        new -= 1
-    if new == len(rows) or not canvas.options.cache:
+    if not canvas.options.cache or all(row.passes for row in rows):
         return [Wave(0, len(rows), [])]
+    family, waves = canvas.family, [Wave(0, len(rows), [])]
     owners: dict[tuple[int, tuple[int, ...]], tuple[int, int]] = {}  # a trie: each node's number and first row
-    depths, loans = [0] * len(rows), {}
     for i, row in enumerate(rows):
         node, lender, common = -1, i, 0
         for start in range(0, row.start, _CHUNK):
@@ -37,13 +34,8 @@ def share_prefixes(canvas: Canvas, rows: list[Row]) -> list[Wave]:
             node, owner = owners.setdefault((node, tuple(row.tokens[start:end])), (len(owners), i))
             if owner != i:
                 lender, common = owner, end
-        if i >= new and (length := min(family.final_end(common), row.start - family.shift)) >= _LEAST:
-            depths[i], loans[i] = depths[lender] + (lender >= new), (lender, length)
-    order = sorted(range(len(rows)), key=depths.__getitem__)
-    place = {i: n for n, i in enumerate(order)}
-    rows[:] = [rows[i] for i in order]
-    waves = [[i for i in order if depths[i] == depth] for depth in range(max(depths) + 1)]
-    return [
-        Wave(place[w[0]], place[w[-1]] + 1, [(place[loans[i][0]], place[i], loans[i][1]) for i in w if i in loans])
-        for w in waves
-    ]
+        if not row.passes and (length := min(family.final_end(common), row.start - family.shift)) >= _LEAST:
+            if lender >= waves[-1].start and not rows[lender].passes:
+                waves[-1:] = waves[-1]._replace(end=i), Wave(i, len(rows), [])
+            waves[-1].loans.append((lender, i, length))
+    return waves

@@ -72,11 +72,11 @@ class Family(ABC):
         """How many positions the model is shown when the tokens of interest stop at `end`."""
         return end
 
-    def filled(self, example: Example) -> Example:
-        """The answer with its last token, the end token, repeated to the end of the canvas."""
-        length = len(example.tokens)
-        fill = self.canvas_end(example.prompt_length, length) - length
-        return replace(example, tokens=np.pad(example.tokens, (0, fill), mode="edge"))
+    def filled(self, example: Example, end_id: int | None = None) -> Example:
+        """The answer with the end token, by default its last, repeated to the end of the canvas."""
+        tokens = example.tokens
+        count = self.canvas_end(example.prompt_length, len(tokens)) - len(tokens)
+        return replace(example, tokens=np.append(tokens, np.full(count, tokens[-1] if end_id is None else end_id)))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class ModelSize:
 
 
 PRESETS = {
+    "micro": ModelSize(layers=2, width=64, heads=4, mlp_width=192),
     "tiny": ModelSize(layers=4, width=128, heads=4, mlp_width=512),
     "mini": ModelSize(layers=3, width=256, heads=4, mlp_width=512),
     "small": ModelSize(layers=6, width=256, heads=4, mlp_width=768),

@@ -26,8 +26,8 @@ def write_public(folder: Path, checkpoint: Checkpoint) -> None:
     """
     transformer, family, tokenizer = checkpoint.transformer, checkpoint.family, checkpoint.tokenizer
     config = transformer.config
-    if config.latent or config.score_head:
-        raise InputError(f"no public layout holds {'an embedding' if config.latent else 'a reward'} model")
+    if config.latent:
+        raise InputError("no public layout holds an embedding model")
     files = copy.deepcopy(checkpoint.origin or {})
     if not files or not _describes(layouts.layout_of(files["config.json"]), family):
         if family.get("shifted"):

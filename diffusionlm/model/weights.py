@@ -39,9 +39,10 @@ def write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def fingerprint(module: nn.Module) -> str:
+    """Of the weights in bfloat16, so it is the same whether or not they have been cast."""
     digest = hashlib.sha256()
     for tensor in module.state_dict().values():
-        digest.update(tensor.flatten().view(torch.uint8).cpu().numpy().data)
+        digest.update(tensor.bfloat16().flatten().view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()
 
 

@@ -84,6 +84,8 @@ class Estimator:
     kind: str = "bound"
     draws: int = 1
     temperature: float = 1.0
+    end_id: int | None = None
+    """What fills a canvas, even after another token has stopped the answer."""
 
     def length(self, answer: Answer) -> int:
         """The tokens that are scored. A finished answer is filled to the end of its canvas, as in fine-tuning."""
@@ -112,7 +114,7 @@ class Estimator:
     def _noise(self, answer: Answer) -> list[Noised]:
         if self.kind == "replay":
             return self._replayed(answer)
-        example = self.family.filled(answer.example) if answer.stopped else answer.example
+        example = self.family.filled(answer.example, self.end_id) if answer.stopped else answer.example
         if self.family.exact:
             return [Noised(example, np.ones(example.answer_length))]
         rng = np.random.default_rng(answer.key % 2**64)

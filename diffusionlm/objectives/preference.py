@@ -21,6 +21,8 @@ from diffusionlm.objectives.rounds import Group, PostTraining, Rounds
 
 log = logging.getLogger(__name__)
 
+_ROUNDING = 1e-4
+
 
 class _Preference(PostTraining):
     """An item is a chosen and a rejected answer."""
@@ -43,7 +45,7 @@ class _Preference(PostTraining):
         losses = -options.preference_weight * F.logsigmoid(options.beta * margins) - nll_weight * means[:, 0]
         return losses, {
             "margin": options.beta * margins,
-            "preferred": margins > 0,
+            "preferred": margins > _ROUNDING,
             "chosen_log_prob": means[:, 0],
             "rejected_log_prob": means[:, 1],
         }

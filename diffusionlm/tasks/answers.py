@@ -3,16 +3,15 @@
 import re
 from decimal import Decimal
 
-_NEXT_QUESTION = re.compile(r"\n\W*(?:question|problem|exercise|q) ?\d*\W{0,2}:", re.IGNORECASE)
+_NEXT_QUESTION = re.compile(r"\n[^\w\n]{0,8}(?:question|problem|exercise|q) ?\d*\W{0,2}:", re.IGNORECASE)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_MARKS = [
-    re.compile(pattern, re.IGNORECASE | re.MULTILINE)
-    for pattern in (
-        r"####[ \t]*([^\sa-z#].*|[a-z]\W.*)",
-        r"^(?:A|(?:final )?answer):[ \t]*(\S.*)",
-        r"answer is:?[ \t]*(\S.*)",
-    )
-]
+# A label that a sentence or a heading follows opens the working, and does not mark the answer.
+_MARK = re.compile(
+    r"(?:(?:####|^A:|answer:)\s*+(?![a-z]{2}|I |\d+\. +[a-z])|answer is\b:?+\s*+)(.+?)(?=\.?[ \t]*$|\. )",
+    re.IGNORECASE | re.MULTILINE,
+)
+_DELIMITER = re.compile(r"\$\$\s{0,8}(.{1,1000}?)\s{0,8}\$\$|\\[\[(]\s{0,8}(.{1,1000}?)\s{0,8}\\[\])]", re.DOTALL)
+_DECORATION = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])|\\[,!]")
 # A minus after a word, digit or bracket subtracts; a comma separates thousands only before three digits.
 _NUMBER = re.compile(
     r"((?<![\w)%])[-\u2212])?\\?[$\u00a3\u20ac]?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(/[1-9]\d*)?",
@@ -21,22 +20,19 @@ _NUMBER = re.compile(
 
 
 def response(text: str) -> str:
-    """Without the thinking, and without any question that the model went on to ask itself."""
-    text = _NEXT_QUESTION.split(text.lstrip(), 1)[0]
-    return text.rpartition("</think>")[2]
+    """Without the thinking, or any question that the model went on to ask itself; with `$` around all mathematics."""
+    text = text.split("</think>", 1)[-1]
+    answered = re.search(r"\d|\\boxed|</answer>", text)
+    asked = answered and _NEXT_QUESTION.search(text, answered.end())
+    text = _DECORATION.sub("", text[: asked.start()] if asked else text)
+    return _DELIMITER.sub(lambda found: f"${' '.join((found[1] or found[2]).split())}$", text)
 
 
 def marked_answer(text: str) -> str | None:
-    """The last answer in tags or a box, or after `####`, `Answer:` or `the answer is`."""
+    """The last answer in tags or a box; or else after `####`, `Answer:` or `the answer is`, to its sentence's end."""
     if tagged := _TAGGED.findall(text):
         return _boxed(tagged[-1]) or tagged[-1].strip()
-    return _boxed(text) or next((found[-1].strip() for mark in _MARKS if (found := mark.findall(text))), None)
-
-
-def final_line(text: str) -> str | None:
-    """The marked answer, or else the last line."""
-    text = response(text)
-    return marked_answer(text) or text.strip().rpartition("\n")[2] or None
+    return _boxed(text) or next(reversed(_MARK.findall(text)), None)
 
 
 def final_number(text: str) -> str | None:

@@ -8,12 +8,17 @@ from fractions import Fraction
 from typing import Any
 
 from diffusionlm.errors import InputError
-from diffusionlm.tasks.answers import final_line
+from diffusionlm.tasks.answers import marked_answer, response
 from diffusionlm.tasks.base import Drawn, Problem, Task
 
 _SIGNS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _NODES: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
-_SPELLINGS = {"\\times": "*", "\\cdot": "*", "\u00d7": "*", "\\div": "/", "\u00f7": "/", "\u2212": "-", "$": ""}
+_SPELLINGS = {
+    r"\\times|\\cdot|\u00d7|(?<=[\d )])x(?=[\d (])": "*",
+    r"\\div|\u00f7": "/",
+    r"\u2212": "-",
+    r"\\left|\\right": "",
+}
 _LARGEST_TARGET = 100
 
 
@@ -21,18 +26,19 @@ def draw_countdown(rng: random.Random, numbers: int = 3, largest: int = 100) -> 
     if not (2 <= numbers <= 6 and 2 <= largest <= 1000):
         raise InputError("countdown takes 2 to 6 numbers, and a largest of 2 to 1000")
     while True:
-        given = [rng.randint(1, largest) for _ in range(numbers)]
-        first, *rest = rng.sample(given, numbers)
-        value, expression, lines = Fraction(first), str(first), []
+        given = rng.choices(range(1, largest + 1), k=numbers)
+        first, *rest = given
+        value, expression, lines = first, str(first), []
         for number in rest:
             sign = rng.choice("+-*/")
-            if (result := _SIGNS[sign](value, number)).denominator != 1 or result <= 0:
+            if (result := _SIGNS[sign](value, number)) % 1 or result <= 0:
                 break
-            lines.append(f"{value}{sign}{number}={result}\n")
-            value, expression = result, f"({expression}{sign}{number})"
+            lines.append(f"{value}{sign}{number}={int(result)}\n")
+            value, expression = int(result), f"({expression}{sign}{number})"
         if len(lines) == len(rest) and value <= _LARGEST_TARGET:
-            row = {"nums": given, "target": int(value), "completion": f"{''.join(lines)}#### {expression[1:-1]}"}
-            return (*sorted(given), int(value)), _pose(row)
+            rng.shuffle(given)
+            row = {"nums": given, "target": value, "completion": f"{''.join(lines)}#### {expression[1:-1]}"}
+            return (*sorted(given), value), _pose(row)
 
 
 def _pose(row: dict[str, Any]) -> dict[str, Any]:
@@ -46,11 +52,13 @@ def _pose(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _expression(text: str) -> str | None:
-    line = final_line(text) or ""
+    """The longest in the marked answer, or else in the last line."""
+    text = response(text)
+    line = marked_answer(text) or text.strip().rpartition("\n")[2]
     for spelling, sign in _SPELLINGS.items():
-        line = line.replace(spelling, sign)
-    found = re.search(r"[\d(][\d ()+*/-]*", line.partition("=")[0], re.ASCII)
-    return found[0].strip() if found and len(found[0]) <= 200 else None
+        line = re.sub(spelling, sign, line)
+    found = max(map(str.strip, re.findall(r"[\d(][\d ()+*/-]*", line, re.ASCII)), key=len, default="")
+    return found if 0 < len(found) <= 200 else None
 
 
 def _solves(problem: Problem, expression: str) -> bool:

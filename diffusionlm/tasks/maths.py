@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import threading
 from typing import Any
 
@@ -11,6 +12,7 @@ from diffusionlm.tasks.base import Drawn, Problem, Task
 
 _LONGEST_EXPRESSION = 500
 _SECONDS = 5
+_PIECE = re.compile(r"(?<!\\)\$((?:\\.|[^$\\\n])+)\$(?!\d)")  # a price, as in $5 and $6, is none
 
 
 def draw_arithmetic(rng: random.Random, digits: int = 2, terms: int = 3) -> Drawn:
@@ -33,14 +35,17 @@ def _check_number(problem: Problem) -> None:
 
 
 def _expression(text: str) -> str | None:
+    """The marked answer's first piece of mathematics; or else the last piece, or number, in the text."""
     text = response(text)
-    if (marked := marked_answer(text)) is None:
-        return text.split("$")[-2] if text.count("$") > 1 and text.rstrip(". \n").endswith("$") else final_number(text)
-    return marked.split("$")[1] if marked.replace("\\$", "").count("$") > 1 else marked.rstrip(".")
+    if (marked := marked_answer(text)) is not None:
+        return next(iter(_PIECE.findall(marked)), marked.strip("$"))
+    *earlier, after = _PIECE.split(text)
+    return final_number(after) or (earlier[-1] if earlier else None)
 
 
 def _equivalent(problem: Problem, answer: str) -> bool:
-    reference = marked_answer(problem.answer or "") or (problem.answer or "").strip().strip("$")
+    reference = response(problem.answer or "")
+    reference = (marked_answer(reference) or reference).strip().strip("$")
     return answer == reference or _verify(reference, answer)
 
 

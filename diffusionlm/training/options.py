@@ -16,7 +16,7 @@ class TrainOptions(LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, Dra
     """Pretrain, fine-tune, post-train on preferences or rewards, or train a drafter."""
 
     model: str | Path | ModelSize
-    """A preset (tiny, mini, small, base, medium, 1b), or a checkpoint or hub id to start from."""
+    """A preset (micro, tiny, mini, small, base, medium, 1b), or a checkpoint or hub id to start from."""
     data: str | Path
     """A text, JSON Lines, JSON, CSV or Parquet file, a folder of them, a Hugging Face data set as ID[:SPLIT], or a
     generated task: arithmetic, countdown or sudoku."""

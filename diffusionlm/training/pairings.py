@@ -18,12 +18,12 @@ def _names(options: Any) -> set[str]:
 EMBEDDING_ONLY = _names(EmbeddingOptions)
 _NOISE = {"noise_schedule", "noise_range", "noise_search_every", "complementary_masks"}
 _ADAPTERS = {"lora_rank", "lora_alpha"}
-_ROUNDS = {*_ADAPTERS, *_names(RolloutOptions), *_names(RoundOptions)}
+_ROUNDS = {"completion_column", *_ADAPTERS, *_names(RolloutOptions), *_names(RoundOptions)}
 _PREFERENCE = {"beta", "nll_weight", "preference_weight", "draws"}
 _CLIPPED = {"ratio", "normalise", "clip", "clip_high", "kl_weight", "entropy_weight"}
 _GROUPS = {"estimator", "draws", "length_weight"}
 _USED = {
-    "nll": {*_NOISE, *EMBEDDING_ONLY, *_ADAPTERS, "answer_length", "streaming", "text_column"},
+    "nll": {*_NOISE, *EMBEDDING_ONLY, *_ADAPTERS, "answer_length", "streaming", "text_column", "completion_column"},
     "draft": _names(DraftOptions) | _names(RolloutOptions),
     "dpo": {*_PREFERENCE, *_ADAPTERS, "answer_length", "chat"},
     "rpo": {*_PREFERENCE, *_ROUNDS, "pairs_per_prompt"},
@@ -58,6 +58,9 @@ def check_objective(options: TrainOptions) -> None:
         raise InputError(f"{name} learns from varied samples, so temperature must be above 0")
     if options.preference_weight == 0 and not (options.nll_weight or (name == "rpo" and options.nll_weight is None)):
         raise InputError("with preference_weight and nll_weight both 0 there is no loss")
+    on_policy = (options.round_steps or (1 if name == "grpo" else 2)) == 1
+    if on_policy and (idle := changed(options, ["ratio", "clip", "clip_high", "tau"])):
+        raise InputError(f"{idle[0]} has no effect in a round's first update; set round_steps above 1")
     if options.labels == "outcome" and changed(options, ["continuations"]):
         raise InputError("continuations has no effect with labels outcome")
 

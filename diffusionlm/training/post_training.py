@@ -37,9 +37,7 @@ def preferences(setup: Setup) -> tuple[Objective, Digest]:
 
     def read(source: Source) -> list[Group]:
         prompts, *sides = zip(*read_preferences(source), strict=True)
-        encoded = zip(
-            model.encode(prompts, chat=options.chat), *map(model.tokenizer.encode_answers, sides), strict=True
-        )
+        encoded = zip(setup.encode(prompts), *map(model.tokenizer.encode_answers, sides), strict=True)
         pairs = [[Answer(prompt, tokens, stopped=True, key=0) for tokens in answers] for prompt, *answers in encoded]
         limit = options.answer_length or setup.seq_len
         sizes = [max(a.size if len(a.tokens) <= limit else setup.seq_len + 1 for a in pair) for pair in pairs]
@@ -61,7 +59,7 @@ def rounds(setup: Setup) -> tuple[Objective, Digest]:
 
     def read(source: Source) -> list[Posed]:
         problems = list(read_problems(source, rewards.task))
-        return list(map(Posed, problems, model.encode([problem.prompt for problem in problems], chat=options.chat)))
+        return list(map(Posed, problems, setup.encode([problem.prompt for problem in problems])))
 
     posed, held = read(source), read(held_out) if held_out else []
     length = replace(setup, model=writer).new_tokens([p.prompt for p in posed])
@@ -98,7 +96,7 @@ def rounds(setup: Setup) -> tuple[Objective, Digest]:
 def _rewards(setup: Setup) -> Rewards:
     options = setup.options
     task = options.task or setup.source.task
-    if not (task or options.reward or options.verifier):
+    if not (task or options.reward):
         wanted = "a task" if options.objective == "prm" else "a task or a reward"
         raise InputError(f"{options.objective} needs {wanted} to judge answers by; the tasks are {', '.join(TASKS)}")
     weights = options.reward_weights or [1.0] * len(options.rewards)
@@ -112,7 +110,7 @@ def _estimator(setup: Setup, on_policy: bool, temperature: float) -> Estimator:
     if options.draws and kind != "bound":
         raise InputError(f"draws has no effect with estimator {kind}")
     draws = options.draws or (2 if kind == "bound" and not family.exact else 1)
-    return Estimator(family, kind, draws, temperature if on_policy else 1.0)
+    return Estimator(family, kind, draws, temperature if on_policy else 1.0, setup.model.tokenizer.end_id)
 
 
 def _settle_canvas(setup: Setup, chosen: int | None, longest: int) -> None:

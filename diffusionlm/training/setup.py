@@ -3,10 +3,10 @@
 import hashlib
 import logging
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -28,7 +28,7 @@ from diffusionlm.objectives.likelihood import Likelihood
 from diffusionlm.objectives.traces import Trace, trace
 from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.run_folder import Digest
-from diffusionlm.training.starting import check_seq_len
+from diffusionlm.training.starting import check_seq_len, configure
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +57,17 @@ class Setup:
         check_seq_len(seq_len, model.family.block_size if isinstance(model.family, Block) else 1)
         return seq_len
 
+    def encode(self, prompts: Sequence[Any]) -> list[list[int]]:
+        """A tokenizer with no chat template gets the plain one for conversations, as in fine-tuning."""
+        if self.options.objective != "draft" and any(p and isinstance(p[0], Mapping) for p in prompts):
+            self.model.tokenizer.ensure_chat_template()
+        return self.model.encode(prompts, chat=self.options.chat)
+
     def new_tokens(self, prompts: Sequence[Sized]) -> int:
         """`max_new_tokens`, or a default that leaves room for the prompts."""
         room = max(self.seq_len - max(map(len, prompts)), self.seq_len // 4, 1)
         canvas = getattr(self.model.family, "answer_length", None)
-        return self.options.max_new_tokens or canvas or min(_DEFAULT_NEW_TOKENS, room)
+        return self.options.max_new_tokens or min(canvas or _DEFAULT_NEW_TOKENS, room)
 
     def held_out(self, rows: int, among: int) -> int:
         return min(self.options.validation_size, math.ceil(self.options.validation_share * among), rows - 1)
@@ -131,7 +137,7 @@ def _answer_length(options: TrainOptions, corpus: Corpus, seq_len: int) -> int |
 def drafting(setup: Setup) -> tuple[Objective, Digest]:
     options, model, target = setup.options, setup.model, setup.model.transformer.requires_grad_(False)
     sources = [source for source in setup.sources if source]
-    read = [model.encode([question.prompt for question in read_questions(s)], chat=options.chat) for s in sources]
+    read = [setup.encode([question.prompt for question in read_questions(s)]) for s in sources]
     length = setup.new_tokens(read[0])
     sampling = replace(options.sampling(0), max_new_tokens=length, seed=options.seed)
     prompts, *others = (
@@ -139,11 +145,17 @@ def drafting(setup: Setup) -> tuple[Objective, Digest]:
     )
     held = others[0][: options.validation_size] if others else []
 
+    size = sum(len(prompt) + length for prompt in prompts) * 2 * len(taps_of(target)) * target.config.width
+    log.info("The model's answers to %d prompts take up to %.1f GB in cache_dir", len(prompts), size / 1e9)
+    if len(prompts) > options.steps * options.batch_size:
+        log.warning("The run is too short to use all of those prompts; fewer would be quicker")
+
     def traced(prompts: list[list[int]]) -> list[Trace]:
         return trace(model, prompts, sampling, taps_of(target), options, setup.spread)
 
     data = setup.listed(traced(prompts), traced(held))
     drafter = read_drafter(setup.resumed, target) if setup.resumed else new_drafter(target, data, options)
+    configure(drafter.transformer, options)
     return Drafting(drafter, data, setup.spread), digest_of(prompts, held, fingerprint(target))
 
 

@@ -47,6 +47,12 @@ def starting_model(options: TrainOptions, source: Source, resumed: Path | None, 
     return model
 
 
+def configure(transformer: Transformer, options: TrainOptions) -> None:
+    transformer.gradient_checkpointing, transformer.backend = options.gradient_checkpointing, options.attention
+    if options.compile:
+        transformer.compile_layers()
+
+
 def check_seq_len(seq_len: int, block_size: int) -> None:
     if seq_len % block_size:
         raise InputError(f"seq_len ({seq_len}) must be a multiple of block_size ({block_size})")

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from diffusionlm.training.pairings import check_objective
 from diffusionlm.training.post_training import preferences, rounds
 from diffusionlm.training.run_folder import RunFolder
 from diffusionlm.training.setup import Setup, drafting, likelihood
-from diffusionlm.training.starting import starting_model
+from diffusionlm.training.starting import configure, starting_model
 from diffusionlm_kernels.hardware import keep_freed_memory
 
 log = logging.getLogger(__name__)
@@ -49,16 +50,13 @@ class Trainer:
         source = Source(options.data, options)  # a mistyped name fails before a model is loaded
         self.model = starting_model(options, source, self.folder.latest, self.dtype)
         transformer = self.model.transformer.to(accelerator.device)
-        transformer.gradient_checkpointing = options.gradient_checkpointing
-        transformer.backend = options.attention
+        configure(transformer, replace(options, compile=False) if options.objective == "draft" else options)
         transformer.attention_backend(self.dtype, gradients=True)
         build = {"nll": likelihood, "draft": drafting, "dpo": preferences}.get(options.objective_name, rounds)
         setup = Setup(options, self.model, source, self.folder.latest, self.dtype, self.spread)
         self.objective, self.digest = build(setup)
         self.folder.check_data(self.digest)
         keep_freed_memory()
-        if options.compile:
-            transformer.compile_layers()
         self.optimiser = Optimiser(self.objective, options, peak_lr(options, transformer.config.width))
         if state := self.folder.optimiser_state():
             self.optimiser.restore(state)

@@ -20,6 +20,7 @@ def read(tmp_path, *rows):
     ("row", "wanted"),
     [
         ({"prompt": "It is", "chosen": " blue", "rejected": " black"}, ("It is", " blue", " black")),
+        ({"instruction": "Say", "input": "a", "chosen": "a", "rejected": "b"}, ("Say\n\na", "a", "b")),
         ({"chosen": "It is blue", "rejected": "It is black"}, ("It is", " blue", " black")),
         ({"chosen": "Q:\nyes", "rejected": "Q:\nno"}, ("Q:\n", "yes", "no")),
         ({"prompt": ASKED, "chosen": BLUE, "rejected": GREEN}, (ASKED, "Blue", "Green")),

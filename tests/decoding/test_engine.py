@@ -285,3 +285,10 @@ def test_tempered_ranking_judges_the_distribution_that_is_drawn_from(scripted):
     options = {"max_new_tokens": 2, "temperature": 0.2, "details": True}
     assert model.generate([[9]], **options)[0].reveal_steps == [0, 1]
     assert model.generate([[9]], tempered_ranking=True, **options)[0].reveal_steps == [1, 0]
+
+
+def test_a_step_keeps_the_order_of_rows_that_share_a_prompt(models):
+    stepper = models["ar"].engine(SamplingOptions(num_samples=2, min_new_tokens=4))
+    state = stepper.start([list(range(20, 40)), list(range(50, 69))])
+    stepper.step(state)
+    assert [row.index for row in state.rows] == [0, 1, 2, 3]

@@ -114,8 +114,10 @@ def test_the_bound_of_an_answer_is_the_likelihood_bound_of_its_filled_canvas(mak
     model = make_model(family)
     if family == "masked":
         model.family = replace(model.family, answer_length=6, seq_len=64)
-    [found] = Estimator(model.family, draws=600).log_probs(model.transformer, [Answer([5, 6], [7, 8, 0], True, 1)])
-    [wanted] = model.log_likelihood([[5, 6]], [[7, 8, 0, 0, 0, 0]], draws=600)
+    [found] = Estimator(model.family, draws=600, end_id=0).log_probs(
+        model.transformer, [Answer([5, 6], [7, 8, 9], True, 1)]
+    )
+    [wanted] = model.log_likelihood([[5, 6]], [[7, 8, 9, 0, 0, 0]], draws=600)
     assert (len(found), sum(found)) == (6, pytest.approx(wanted, rel=0.02))
 
 

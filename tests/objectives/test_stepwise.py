@@ -49,7 +49,7 @@ def test_a_reward_model_learns_each_steps_chance(train, labels, after_a, after_b
     states = to_transformers(model.transformer).model(torch.tensor([prompt + answer])).last_hidden_state[0]
     assert steps[0] == pytest.approx(head(states[[-3, -1]]).sigmoid()[-len(steps[0]) :, 0].tolist(), abs=1e-5)
     with pytest.raises(InputError, match="reward model"):
-        model.generate("Go:")
+        diffusionlm.load(run)
 
 
 def test_steps_end_at_lines_that_are_not_blank(train):
