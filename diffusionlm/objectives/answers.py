@@ -7,7 +7,8 @@ For ar it is exact. For diffusion there are three estimators:
 - `bound` is the likelihood bound over a few draws of noise, shared out evenly among the tokens (VRPO, ESPO).
 - `one_pass` masks the whole answer, or each whole block, and so cannot see one token depend on another (diffu-GRPO).
 
-Noise is keyed on the answer, so every model that scores it sees the same.
+Noise is keyed on the answer, so every model that scores it sees the same. Answers that are compared have one key:
+where they agree, their gradients then cancel exactly, and not just on average.
 """
 
 from collections.abc import Sequence

@@ -47,9 +47,10 @@ def new_drafter(target: Transformer, data: TrainingData[Trace], options: DraftOp
         tokens = trace.read("tokens")
         counts[tokens[trace.prompt_length :].unique()] += 1  # by output, so that a loop counts once
         longest = max(longest, len(tokens))
-    key_heads = max(1, round(target.config.width * 2 / 3 / (3 * _HEAD_SIZE)))
-    width, layers = 3 * key_heads * _HEAD_SIZE, options.draft_layers
-    inner = TransformerConfig(layers, width, 3 * key_heads, key_heads, _HEAD_SIZE, 3 * width, 2, longest)
+    size = min(_HEAD_SIZE, target.config.head_size)
+    key_heads = max(1, round(target.config.width * 2 / 3 / (3 * size)))
+    width = 3 * key_heads * size
+    inner = TransformerConfig(options.draft_layers, width, 3 * key_heads, key_heads, size, 3 * width, 2, longest)
     common = min(_COMMON, len(counts))
     drafter = Drafter(DrafterConfig(inner, options.draft_tokens, taps_of(target), common, shape_of(target)), target)
     sample = data.take(0, 32)

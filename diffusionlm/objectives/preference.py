@@ -105,6 +105,4 @@ def pairs_of(group: Group, most: int) -> list[Group]:
 
 
 def _keyed(pairs: Sequence[Group], stream: object) -> list[Group]:
-    return [
-        [replace(a, key=stream_key(stream, i, side)) for side, a in enumerate(pair)] for i, pair in enumerate(pairs)
-    ]
+    return [[replace(answer, key=stream_key(stream, i)) for answer in pair] for i, pair in enumerate(pairs)]

@@ -124,6 +124,8 @@ class Rounds(PostTraining):
     def sample(self, posed: Sequence[Posed], stream: object) -> list[Group]:
         size = self.options.group_size
         answers = self.sampler([Request(posed[i // size], stream_key(stream, i)) for i in range(len(posed) * size)])
+        for i, answer in enumerate(answers):
+            answer.key = stream_key(stream, "noise", i // size)
         return [answers[start : start + size] for start in range(0, len(answers), size)]
 
     def remember_log_probs(self, answers: Sequence[Answer]) -> None:

@@ -41,7 +41,7 @@ class Prm(Rounds):
                     begun = answer.tokens[: end + 1]
                     steps[-1].append(starts.setdefault((number, *begun), len(requests)))
                     if steps[-1][-1] == len(requests):
-                        requests += [Request(problem, stream_key(answer.key, end, n), begun) for n in range(count)]
+                        requests += [Request(problem, stream_key(answer.key, begun, n), begun) for n in range(count)]
         right = [bool(answer.right) for answer in self.sampler(requests)]
         for answer, firsts in zip((answer for group in groups for answer in group), steps, strict=True):
             shares = [statistics.fmean(right[first : first + count]) for first in firsts]

@@ -8,7 +8,8 @@ import pytest
 
 import diffusionlm
 
-RUNS = sorted(path.parent for path in Path(__file__).parent.glob("*/*/run.json"))
+RUNS = sorted(path.parent for path in Path(__file__).parent.glob("1/*/run.json"))
+SECOND = Path(__file__).parent / "2"
 
 
 def test_every_family_is_kept():
@@ -29,3 +30,21 @@ def test_a_released_run_opens_and_continues(run, tmp_path):
     diffusionlm.train(model=size, data=run.parent / "rows.jsonl", out=copy, steps=6, resume=True, **expected["options"])
     losses = [json.loads(line)["loss"] for line in (copy / "metrics.jsonl").read_text().splitlines()]
     assert losses[5] == pytest.approx(expected["loss_at_6"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["shifted", "dpo", "grpo", "rpo", "prm", "ppo", "draft"])
+def test_a_run_in_format_2_opens_and_continues(name, tmp_path, monkeypatch):
+    """`grpo` has adapters, and each run with rounds stopped in the middle of one."""
+    monkeypatch.chdir(shutil.copytree(SECOND, tmp_path / "runs"))
+    expected = json.loads(Path("expected.json").read_text())[name]
+    if name == "prm":
+        [found] = diffusionlm.load_verifier(name, dtype="float32").step_scores("5+6=", "1\n1")
+    else:
+        model, draft = ("start", name) if name == "draft" else (name, None)
+        options = {"max_new_tokens": 3, "min_new_tokens": 3, "details": True, "draft": draft}
+        found = diffusionlm.load(model, dtype="float32").generate("5+6=", **options)[0].log_probs
+    assert found == pytest.approx(expected["output"], abs=1e-4)
+    diffusionlm.train(out=name, steps=6, resume=True, **expected["options"])
+    assert json.loads(Path(name, "metrics.jsonl").read_text().splitlines()[5])["loss"] == pytest.approx(
+        expected["loss_at_6"], rel=1e-3, abs=1e-5
+    )
