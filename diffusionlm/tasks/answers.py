@@ -14,7 +14,8 @@ _DELIMITER = re.compile(r"\$\$\s{0,8}(.{1,1000}?)\s{0,8}\$\$|\\[\[(]\s{0,8}(.{1,
 _DECORATION = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])|\\[,!]")
 # A minus after a word, digit or bracket subtracts; a comma separates thousands only before three digits.
 _NUMBER = re.compile(
-    r"((?<![\w)%])[-\u2212])?\\?[$\u00a3\u20ac]?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(/[1-9]\d*)?",
+    r"((?<![\w)%])[-\u2212])?\\?[$\u00a3\u20ac]?"
+    r"((?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][+-]?\d\d?(?!\d))?)(/[1-9]\d*)?",
     re.ASCII,
 )
 
@@ -47,6 +48,11 @@ def final_number(text: str) -> str | None:
     number = format(value / Decimal(divisor[1:]) if divisor else value, "f")
     number = number.rstrip("0").rstrip(".") if "." in number else number
     return f"-{number}" if minus and number != "0" else number
+
+
+def is_ambiguous(reference: str) -> bool:
+    """Whether a bare answer reads as several numbers, as 1 250,5 does."""
+    return not re.search(r"[A-Za-z]{2}|[#=\n]", reference.strip()) and len(_NUMBER.findall(reference)) > 1
 
 
 def _boxed(text: str) -> str | None:

@@ -43,12 +43,14 @@ def draw_countdown(rng: random.Random, numbers: int = 3, largest: int = 100) -> 
 
 def _pose(row: dict[str, Any]) -> dict[str, Any]:
     """From `nums` and `target`, or d1's `input` and `output`."""
-    given, target = row.get("nums", row.get("input")), str(row.get("target", row.get("output"))).strip()
-    numbers = [int(number) for number in re.findall(r"\d+", str(given))]
-    if not numbers or not re.fullmatch(r"-?\d+", target):
+    given, target = row.get("nums", row.get("input")), str(row.get("target", row.get("output")))
+    whole = re.compile(r"(-?\d+)(?:\.0+)?")
+    found = [whole.fullmatch(part) for part in [*re.findall(r"[^\s,;()\[\]'\"]+", str(given)), target.strip()]]
+    if len(found) < 2 or not all(found):
         raise InputError("it needs whole numbers in nums and target, or in input and output")
-    prompt = f"Make {target} from {', '.join(map(str, numbers))} with + - * /, using each once.\n"
-    return {"prompt": prompt} | row | {"nums": numbers, "target": int(target)}
+    *numbers, goal = (int(number[1]) for number in found if number)
+    prompt = f"Make {goal} from {', '.join(map(str, numbers))} with + - * /, using each once.\n"
+    return {"prompt": prompt} | row | {"nums": numbers, "target": goal}
 
 
 def _expression(text: str) -> str | None:

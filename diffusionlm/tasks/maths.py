@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from diffusionlm.errors import InputError
-from diffusionlm.tasks.answers import final_number, marked_answer, response
+from diffusionlm.tasks.answers import final_number, is_ambiguous, marked_answer, response
 from diffusionlm.tasks.base import Drawn, Problem, Task
 
 _LONGEST_EXPRESSION = 500
@@ -32,6 +32,8 @@ def draw_arithmetic(rng: random.Random, digits: int = 2, terms: int = 3) -> Draw
 def _check_number(problem: Problem) -> None:
     if final_number(problem.answer or "") is None:
         raise InputError("it has no answer that is a number")
+    if is_ambiguous(problem.answer or ""):
+        raise InputError(f"its answer, {problem.answer}, is not one number; write it as in 1250.5")
 
 
 def _expression(text: str) -> str | None:

@@ -29,6 +29,7 @@ def problems(data, task):
         ("He lost -$4.50", "-4.5"),
         ("10-3", "3"),
         ("007", "7"),
+        ("1.25E+03", "1250"),
         ("about .5", "0.5"),
         ("#### 1/2", "0.5"),
         ("5 + 5 = 10\n#### 10\nThat took 2 steps", "10"),
@@ -147,6 +148,9 @@ def test_a_problem_that_cannot_be_checked_is_named(tmp_path):
         problems(path, "gsm8k")
     with pytest.raises(InputError, match="line 1: it needs a puzzle"):
         problems(path, "sudoku")
+    path.write_text('{"problem": "a", "answer": "1250,5"}')
+    with pytest.raises(InputError, match="is not one number"):
+        problems(path, "gsm8k")
 
 
 def test_rewards_add_up():
