@@ -22,7 +22,6 @@ from diffusionlm_kernels.visibility import Visibility
 
 _LONGEST = 15  # tokens in a draft
 _SEARCHED = 2048  # tokens of context that a copy can come from
-_PASS_COST = {"cpu": 32, "cuda": 256}  # reading the weights once, in tokens' worth of arithmetic
 _MEMORY = 0.9  # of the record of acceptance, from one draft to the next
 _PATIENCE, _LONGEST_REST = 4, 16
 
@@ -97,8 +96,7 @@ class SpeculativeEngine(Engine):
             room = chances[: row.limit - row.settled - 1]
             gains.append([trust * chance for chance in itertools.accumulate(room, mul)])
         tokens = itertools.accumulate(map(sum, itertools.zip_longest(*gains, fillvalue=0.0)), initial=len(rows))
-        fixed = _PASS_COST[self.transformer.device.type]
-        rates = [count / (fixed + len(rows) * (1 + n)) for n, count in enumerate(tokens)]
+        rates = [count / _pass_cost(len(rows) * (1 + n), self.transformer.device) for n, count in enumerate(tokens)]
         best = rates.index(max(rates))
         for row, (draft, chances), gain in zip(rows, drafts, gains, strict=True):
             length = min(best, len(gain))
@@ -121,3 +119,10 @@ class SpeculativeEngine(Engine):
             record.misses = 0 if accepted else record.misses + 1
             record.rest = min(_LONGEST_REST, max(0, record.misses - _PATIENCE))
         self.canvas.advance(row)
+
+
+def _pass_cost(tokens: int, device: torch.device) -> int:
+    """In tokens' worth of arithmetic. Most of a small pass goes on reading the weights."""
+    if device.type != "cpu":
+        return 256 + tokens
+    return 18 + (3 + tokens if tokens < 4 else tokens + -tokens % 8)  # its products work on 8 rows at a time
