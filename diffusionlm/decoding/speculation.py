@@ -22,6 +22,7 @@ from diffusionlm_kernels.visibility import Visibility
 
 _LONGEST = 15  # tokens in a draft
 _SEARCHED = 2048  # tokens of context that a copy can come from
+_CROWDED = 1.4  # when a second token for each row makes a pass this much dearer, a drafter cannot pay for itself
 _MEMORY = 0.9  # of the record of acceptance, from one draft to the next
 _PATIENCE, _LONGEST_REST = 4, 16
 
@@ -43,7 +44,8 @@ class SpeculativeEngine(Engine):
         known = [row.tokens[max(0, row.settled - _SEARCHED) : row.settled] for row in rows]
         copies = [copy_after(searchable(tokens), len(tokens), _LONGEST) for tokens in known]
         drafts = [(tokens, [copy_chance(match, i) for i in range(_LONGEST)]) for tokens, match in copies]
-        if self.drafter and any(row.passes and not row.drafting.rest for row in rows):
+        one, two = (_pass_cost(n * len(rows), self.transformer.device) for n in (1, 2))
+        if self.drafter and two < _CROWDED * one and any(row.passes and not row.drafting.rest for row in rows):
             for i, (tokens, chances) in self._ask(self.drafter, state, copies):
                 more = len(tokens) if tokens == drafts[i][0][: len(tokens)] else _LONGEST  # a copy can run on
                 drafts[i] = tokens + drafts[i][0][more:], chances + drafts[i][1][more:]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -18,6 +18,7 @@ from diffusionlm.language_model import LanguageModel
 from diffusionlm.model.cache import KVCache
 from diffusionlm.model.weights import fingerprint
 from diffusionlm.objectives.base import Spread
+from diffusionlm.options import changed
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ def trace(
     spread: Spread,
 ) -> list[Trace]:
     """A trace for each prompt. Processes share the work, and then any that lacks a file makes it."""
-    identity = [fingerprint(model.transformer), model.stop_ids, list(taps), replace(sampling, batch_size=1)]
+    settings = {name: getattr(sampling, name) for name in changed(sampling, vars(sampling).keys() - {"batch_size"})}
+    identity = [fingerprint(model.transformer), model.stop_ids, list(taps), settings]
     starts = range(0, len(prompts), _CHUNK)
 
     def chunk(start: int) -> list[Trace]:

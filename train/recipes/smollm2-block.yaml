@@ -10,10 +10,10 @@ streaming: true
 out: runs/smollm2-block
 seq_len: 256
 batch_size: 3
-steps: 330
+steps: 180
 lr: 0.0003
 warmup_steps: 20
 decay_share: 0.6
 validation_size: 6
-eval_every: 55
-save_every: 110
+eval_every: 60
+save_every: 60
