@@ -22,7 +22,7 @@ from diffusionlm_kernels.visibility import Visibility
 
 _LONGEST = 15  # tokens in a draft
 _SEARCHED = 2048  # tokens of context that a copy can come from
-_CROWDED = 1.4  # when a second token for each row makes a pass this much dearer, a drafter cannot pay for itself
+_CROWDED = 1.35  # when a second token for each row makes a pass this much dearer, a drafter cannot pay for itself
 _MEMORY = 0.9  # of the record of acceptance, from one draft to the next
 _PATIENCE, _LONGEST_REST = 4, 16
 
