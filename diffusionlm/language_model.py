@@ -263,8 +263,14 @@ def load(
 
 def load_with(source: str | Path, options: LoadOptions) -> LanguageModel:
     block_size = options.block_size if options.family == "block" else None  # otherwise it is a sampling option
-    settings = {"dtype": options.dtype, "device": options.device, "attention": options.attention}
-    return load(source, **settings, family=options.family, block_size=block_size)  # type: ignore[arg-type]
+    return load(
+        source,
+        dtype=options.dtype,
+        device=options.device,
+        attention=options.attention,
+        family=options.family,
+        block_size=block_size,
+    )
 
 
 def convert(

@@ -8,12 +8,11 @@ from dataclasses import replace
 from rich.console import Console
 from rich.live import Live
 
-from diffusionlm.cli.display import frame_of
+from diffusionlm.cli.display import for_stdout, frame_of
 from diffusionlm.cli.options import ChatOptions
 from diffusionlm.decoding.row import Completion
 from diffusionlm.errors import InputError
 from diffusionlm.families.base import FixedCanvas
-from diffusionlm.files import printable
 from diffusionlm.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ def converse(model: LanguageModel, options: ChatOptions) -> None:
                 continue
             except KeyboardInterrupt:
                 continue
-            print(printable(completion.text) if sys.stdout.isatty() else completion.text, flush=True)
+            print(for_stdout(completion.text), flush=True)
             if completion.finish_reason == "length":
                 log.info("(cut off at max_new_tokens)")
             messages = [*asked, {"role": "assistant", "content": completion.text}]

@@ -1,7 +1,6 @@
 """What each command calls, and how its results are printed. Each imports only what it needs."""
 
 import json
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +12,6 @@ from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
-from diffusionlm.files import printable
 from diffusionlm.language_model import Prompt, convert, export, load_with
 from diffusionlm.training.options import TrainOptions
 
@@ -50,7 +48,7 @@ def _sample(options: SampleOptions, as_json: bool) -> None:
             hidden = () if options.details else ("reveal_steps", "log_probs")
             print(json.dumps({k: v for k, v in vars(completion).items() if k not in hidden}), flush=True)
         else:
-            text = printable(completion.text) if sys.stdout.isatty() else completion.text
+            text = display.for_stdout(completion.text)
             print(f"---\n{text}" if index else text, flush=True)
         if options.plot and index < _MOST_PLOTTED:
             prompt = model.prompt_text(prompts[index // options.num_samples])

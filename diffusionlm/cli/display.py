@@ -1,6 +1,7 @@
 """Tables, and the denoising animation. Text from models and users is never read as markup or escape codes."""
 
 import itertools
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,6 +30,11 @@ _BENCHMARK_COLUMNS = {
     "entropy": ("entropy", "{:.2f}"),
     "repetition": ("repetition", "{:.1%}"),
 }
+
+
+def for_stdout(text: str) -> str:
+    """A pipe gets the text unchanged."""
+    return printable(text) if sys.stdout.isatty() else text
 
 
 def show_metrics(metrics: list[dict[str, Any]]) -> None:

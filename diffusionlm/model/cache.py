@@ -67,7 +67,11 @@ class KVCache:
 
     def move(self, source: int, target: int, length: int) -> None:
         """Copy a row's first `length` slots."""
-        self._map(lambda x: x[:, :, target, :, :length].copy_(x[:, :, source, :, :length]))
+        for x in (self.buffer, self._states):
+            if x is not None:
+                x[:, :, target, :, :length] = x[:, :, source, :, :length]
+        if self.draft:
+            self.draft.move(source, target, length)
 
     def grown(self, rows: int, capacity: int) -> "KVCache":
         return self._map(lambda x: F.pad(x, (0, 0, 0, capacity - self.capacity, 0, 0, 0, rows - self.rows)))

@@ -13,6 +13,7 @@ from diffusionlm.model import layouts
 from diffusionlm.model.checkpoint import Checkpoint
 from diffusionlm.model.config import TransformerConfig
 from diffusionlm.model.layouts import Settings
+from diffusionlm.model.public import DLLM_MASK
 from diffusionlm.model.transformer import Transformer
 from diffusionlm.model.weights import write_shards
 
@@ -49,7 +50,7 @@ def write_public(folder: Path, checkpoint: Checkpoint) -> None:
         settings |= {"block_size": family["block_size"]} if family["name"] == "block" else {}
         if family["mask_id"] == len(tokenizer):
             tokenizer = copy.deepcopy(tokenizer)
-            tokenizer.hf.add_special_tokens({"mask_token": "<|mask|>"})
+            tokenizer.hf.add_special_tokens({"mask_token": DLLM_MASK})
     elif family.get("mask_id") is not None:  # it was a diffusion model, and has never been trained to avoid this
         generation["suppress_tokens"] = [family["mask_id"]]
     if any("--" not in code for code in (settings.get("auto_map") or {}).values()):

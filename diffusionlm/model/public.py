@@ -8,7 +8,7 @@ from diffusionlm.files import read_json
 from diffusionlm.model.layouts import Settings, layout_of
 from diffusionlm.model.tokenizer import Tokenizer
 
-_DLLM_MASK = "<|mask|>"
+DLLM_MASK = "<|mask|>"
 _DLLM_TURN_ENDS = ("<|eot_id|>", "<|im_end|>")
 
 
@@ -40,7 +40,7 @@ def stated_family(config: Settings, family: str | None, block_size: int | None) 
 
 def mask_id(config: Settings, tokenizer: Tokenizer) -> int:
     """dllm adds its mask token on loading, so a tokenizer that lacks one gives it the next id."""
-    spelt = tokenizer.hf.get_vocab().get(_DLLM_MASK, len(tokenizer))
+    spelt = tokenizer.hf.get_vocab().get(DLLM_MASK, len(tokenizer))
     candidates = config.get("mask_token_id"), tokenizer.hf.mask_token_id, layout_of(config).mask_id, spelt
     return next(token for token in candidates if token is not None)
 

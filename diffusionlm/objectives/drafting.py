@@ -66,6 +66,7 @@ class Drafting(Objective):
     def __init__(self, drafter: Drafter, data: TrainingData[Trace], spread: Spread) -> None:
         super().__init__()
         self.drafter, self.data, self.spread, self.saved_state = drafter, data, spread, {}
+        self._accepted = 0.0
 
     def product(self) -> Product:
         return self.drafter
@@ -83,16 +84,15 @@ class Drafting(Objective):
         weights = (reached + _LEAST_WEIGHT) * real
         return -(weights * log_probs).sum()
 
-    def validation_loss(self) -> float | None:
-        """Nats for each drafted token."""
-        return self._validate()[0] if self.data.validation else None
-
     def validation_scores(self) -> dict[str, float]:
-        return {"validation_accepted": self._validate()[1]}
+        """The mean number of a draft's tokens that are right before the first that is wrong."""
+        return {"validation_accepted": self._accepted}
 
     @torch.no_grad()
-    def _validate(self) -> tuple[float, float]:
-        """The loss, and the mean number of a draft's tokens that are right before the first that is wrong."""
+    def validation_loss(self) -> float | None:
+        """Nats for each drafted token. The same pass counts the accepted tokens."""
+        if not self.data.validation:
+            return None
 
         def measure(trace: Trace) -> list[float]:
             hidden, copied, targets, real = self._fill([_anchored(trace, np.random.default_rng(trace.index))])
@@ -101,7 +101,8 @@ class Drafting(Objective):
             return [-log_probs[real].sum().item(), real.sum().item(), right.cumprod(1).sum().item(), len(targets)]
 
         loss, tokens, accepted, drafts = np.sum(self.spread(lambda s: list(map(measure, s)), self.data.validation), 0)
-        return float(loss / tokens), float(accepted / drafts)
+        self._accepted = float(accepted / drafts)
+        return float(loss / tokens)
 
     def _fill(self, items: Sequence[Anchored]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The masks' hidden states; and as [blocks, masks], their copies, their targets and which of those exist.

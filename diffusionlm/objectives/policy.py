@@ -29,9 +29,7 @@ class _Policy(Rounds):
     def prepare(self, posed: Sequence[Posed], groups: list[Group]) -> list[Group]:
         for group in groups:
             rewards = np.array([answer.reward for answer in group]) + self.options.length_weight * length_rewards(group)
-            advantages = (rewards - rewards.mean()) * (np.ptp(rewards) > 0)
-            if self.options.scale_rewards and isinstance(self, Grpo):
-                advantages /= rewards.std(ddof=1) + 1e-4
+            advantages = (rewards - rewards.mean()) * (np.ptp(rewards) > 0) / self.scale(rewards)
             for answer, advantage in zip(group, advantages.tolist(), strict=True):
                 answer.advantage = [advantage]
         if self.round_steps > 1:
@@ -42,6 +40,10 @@ class _Policy(Rounds):
         answers = [replace(answer, old=[]) if first else answer for group in units for answer in group]
         tokens = sum(answer.size for answer in answers)
         return Batch(list(filter(self.teaches, answers)), self.divisor(answers), tokens)
+
+    def scale(self, rewards: Floats) -> float:
+        """What a group's advantages are divided by."""
+        return 1.0
 
     def teaches(self, answer: Answer) -> bool:
         """Otherwise its loss and gradient are zero, and it is not run."""
@@ -63,6 +65,9 @@ class Grpo(_Policy):
     """
 
     default_round_steps = 1
+
+    def scale(self, rewards: Floats) -> float:
+        return float(rewards.std(ddof=1)) + 1e-4 if self.options.scale_rewards else 1.0
 
     def teaches(self, answer: Answer) -> bool:
         return bool(self.options.kl_weight or self.options.entropy_weight or any(answer.advantage))
@@ -93,7 +98,7 @@ class Grpo(_Policy):
         assert scored.entropy is not None
         self.note(entropy=scored.entropy, clipped=clipped < ratios * advantages)
         if reference is not None:
-            divergence = _exp(reference - scored.log_probs) - 1 - (reference - scored.log_probs)
+            divergence = _divergence(reference - scored.log_probs)
             losses = losses + options.kl_weight * divergence * _exp(log_ratios)
             self.note(kl=divergence)
         return losses - options.entropy_weight * scored.entropy if options.entropy_weight else losses
@@ -112,8 +117,13 @@ class Kimi(_Policy):
         log_ratios = self.log_ratios(scored, items)
         moved, advantages = scored.sums(log_ratios), log_ratios.new_tensor([answer.advantage[0] for answer in items])
         assert scored.entropy is not None
-        self.note(entropy=scored.entropy, kl=_exp(log_ratios) - 1 - log_ratios)
+        self.note(entropy=scored.entropy, kl=_divergence(log_ratios))
         return (self.options.tau / 2 * moved**2 - advantages * moved).sum()
+
+
+def _divergence(log_ratios: Tensor) -> Tensor:
+    """u - 1 - log u"""
+    return _exp(log_ratios) - 1 - log_ratios
 
 
 def _exp(log_ratios: Tensor) -> Tensor:

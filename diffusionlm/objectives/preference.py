@@ -30,8 +30,8 @@ class _Preference(PostTraining):
     default_nll_weight: float
 
     def loss(self, items: Sequence[Group]) -> Tensor:
-        losses, statistics = self.measure(items)
-        self.note(**statistics)
+        losses, measures = self.measure(items)
+        self.note(**measures)
         return losses.sum()
 
     def measure(self, pairs: Sequence[Group]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,6 +1,5 @@
 """What the post-training objectives share: averaged statistics, a reference model, and rounds of samples."""
 
-import logging
 import statistics
 from abc import abstractmethod
 from collections import Counter
@@ -19,8 +18,6 @@ from diffusionlm.objectives.answers import Answer, Estimator
 from diffusionlm.objectives.base import Batch, Metrics, Objective, Spread
 from diffusionlm.objectives.options import PostTrainingOptions
 from diffusionlm.objectives.rollouts import Posed, Request, Sampler
-
-log = logging.getLogger(__name__)
 
 Group = list[Answer]
 Reference = Callable[[], AbstractContextManager[Transformer]]

@@ -28,7 +28,7 @@ class TrainOptions(LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, Dra
     """Tokens in a block of the block family. By default the checkpoint's, or 16."""
     logit_shift: bool | None = None
     """For masked and block: read a token's logits one position early, as ar does. By default the checkpoint's, or
-    not. It makes adapting an ar model much quicker."""
+    not. An ar model that is adapted then starts far closer."""
     lora_rank: int | None = None
     """Train LoRA adapters of this rank on the layers' matrices, and nothing else."""
     lora_alpha: float | None = None

@@ -33,14 +33,14 @@ _UNSCORED = ("revision", "guidance", "approximate_cache", "suffix", "top_k", "to
 
 
 def preferences(setup: Setup) -> tuple[Objective, Digest]:
-    options, model = setup.options, setup.model
+    options, model, seq_len = setup.options, setup.model, setup.seq_len
 
     def read(source: Source) -> list[Group]:
         prompts, *sides = zip(*read_preferences(source), strict=True)
         encoded = zip(setup.encode(prompts), *map(model.tokenizer.encode_answers, sides), strict=True)
         pairs = [[Answer(prompt, tokens, stopped=True, key=0) for tokens in answers] for prompt, *answers in encoded]
-        limit = options.answer_length or setup.seq_len
-        sizes = [max(a.size if len(a.tokens) <= limit else setup.seq_len + 1 for a in pair) for pair in pairs]
+        limit = options.answer_length or seq_len
+        sizes = [max(a.size if len(a.tokens) <= limit else seq_len + 1 for a in pair) for pair in pairs]
         return setup.fitting(pairs, sizes, source)
 
     source, held_out = setup.sources
@@ -115,8 +115,8 @@ def _estimator(setup: Setup, on_policy: bool, temperature: float) -> Estimator:
 
 def _settle_canvas(setup: Setup, chosen: int | None, longest: int) -> None:
     """A masked model's canvas holds the longest answer, so that it says nothing of any one answer's length."""
-    model, config, seq_len = setup.model, setup.model.transformer.config, setup.seq_len
-    model.transformer.config = replace(config, context=max(config.context, seq_len))
+    model, seq_len = setup.model, setup.seq_len
+    setup.widen_context()
     if isinstance(model.family, FixedCanvas):
         length = chosen or max(longest, model.family.answer_length or 0)
         model.family = replace(model.family, answer_length=length, seq_len=seq_len)

@@ -57,6 +57,10 @@ class Setup:
         check_seq_len(seq_len, model.family.block_size if isinstance(model.family, Block) else 1)
         return seq_len
 
+    def widen_context(self) -> None:
+        config = self.model.transformer.config
+        self.model.transformer.config = replace(config, context=max(config.context, self.seq_len))
+
     def encode(self, prompts: Sequence[Any]) -> list[list[int]]:
         """A tokenizer with no chat template gets the plain one for conversations, as in fine-tuning."""
         if self.options.objective != "draft" and any(p and isinstance(p[0], Mapping) for p in prompts):
@@ -89,8 +93,7 @@ class Setup:
 
 def likelihood(setup: Setup) -> tuple[Objective, Digest]:
     options, model, seq_len, (source, held_out) = setup.options, setup.model, setup.seq_len, setup.sources
-    config = model.transformer.config
-    model.transformer.config = replace(config, context=max(config.context, seq_len))
+    setup.widen_context()
 
     needed = STREAM_CHUNK * math.ceil(options.steps * options.batch_size / STREAM_CHUNK + 1) + options.validation_size
     corpus = tokenise(source, model.tokenizer, seq_len, needed if options.streaming else None)

@@ -20,6 +20,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
 from diffusionlm.language_model import choose_dtype
+from diffusionlm.objectives.base import Product
 from diffusionlm.options import called_with
 from diffusionlm.training.optimiser import Optimiser, peak_lr
 from diffusionlm.training.options import TrainOptions
@@ -125,7 +126,6 @@ class Trainer:
             scores = {} if loss is None else self.objective.validation_scores()
             if not main:
                 return
-            product = self.objective.product() or self.model.checkpoint()
             if loss is not None:
                 metrics |= (measured := {"validation_loss": loss} | scores)
                 summary = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in measured.items())
@@ -133,11 +133,14 @@ class Trainer:
                 badness = -next(iter(scores.values())) if scores else loss
                 if progress.best_loss is None or badness <= progress.best_loss:
                     progress.best_loss = badness
-                    self.folder.save_best(product)
+                    self.folder.save_best(self._product())
             self.folder.log(metrics)
             self.accelerator.log(metrics, step=step)
             if state:
-                self.folder.save(product, state)
+                self.folder.save(self._product(), state)
+
+    def _product(self) -> Product:
+        return self.objective.product() or self.model.checkpoint()
 
     def _autocast(self) -> torch.autocast:
         # Ours, not accelerate's, whose precision is fixed for the life of the process. Its cache of cast weights
