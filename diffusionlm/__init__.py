@@ -13,10 +13,22 @@ if TYPE_CHECKING:
     from diffusionlm.evaluation.evaluate import evaluate
     from diffusionlm.evaluation.throughput import bench
     from diffusionlm.language_model import convert, export, load
+    from diffusionlm.reasoning.study import study
     from diffusionlm.training.trainer import train
     from diffusionlm.verifier import load_verifier
 
-__all__ = ["InputError", "ModelSize", "bench", "convert", "evaluate", "export", "load", "load_verifier", "train"]
+__all__ = [
+    "InputError",
+    "ModelSize",
+    "bench",
+    "convert",
+    "evaluate",
+    "export",
+    "load",
+    "load_verifier",
+    "study",
+    "train",
+]
 _HOMES = {
     "bench": "evaluation.throughput",
     "convert": "language_model",
@@ -24,6 +36,7 @@ _HOMES = {
     "export": "language_model",
     "load": "language_model",
     "load_verifier": "verifier",
+    "study": "reasoning.study",
     "train": "training.trainer",
 }
 

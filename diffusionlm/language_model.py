@@ -32,6 +32,9 @@ from diffusionlm.model.options import LoadOptions
 from diffusionlm.model.tokenizer import Messages, Tokenizer
 from diffusionlm.model.transformer import Transformer
 from diffusionlm.options import check_choice, keywords_of
+from diffusionlm.thoughts.musing import Muser, ThinkingEngine
+from diffusionlm.thoughts.options import ThinkingOptions
+from diffusionlm.thoughts.thinker import Thinker
 from diffusionlm_kernels.hardware import has_bfloat16
 
 Prompt = str | Sequence[int] | Messages
@@ -110,6 +113,10 @@ class LanguageModel:
         if options.mbr:
             raise InputError("mbr chooses among finished completions, so it cannot be streamed or stepped")
         canvas = Canvas(self.family, self.tokenizer, self.stop_ids, self.transformer.config.context, options)
+        if self.transformer.config.thinking:
+            return ThinkingEngine(self.transformer, canvas)
+        if options.hard_thoughts:
+            raise InputError("hard_thoughts applies to a model that was trained with the rollout objective")
         if isinstance(self.family, Embedding):
             if self.transformer.backend == "flash":
                 raise InputError("flash attention cannot express the two ranges of the embedding family; use auto")
@@ -128,6 +135,25 @@ class LanguageModel:
         if options.clamp:
             raise InputError("clamp would cut the gradient at every step")
         return [z for _, chain in engine.chains(self.encode(prompts, chat=options.chat)) for z in chain.run()]
+
+    def thinker(
+        self,
+        thoughts: str = "hidden",
+        *,
+        temperature: float = 1.0,
+        hard: bool = False,
+        tokens_per_step: int = 1,
+        steps: int = 4,
+    ) -> Thinker:
+        """For rollouts with gradients. The keywords are the fields of `ThinkingOptions`."""
+        options = ThinkingOptions(
+            thoughts=thoughts, temperature=temperature, hard=hard, tokens_per_step=tokens_per_step, steps=steps
+        )
+        return Thinker(self.transformer, self.family, options)
+
+    @property
+    def muser(self) -> Muser:
+        return Muser(self.transformer, self.family, self.tokenizer)
 
     def log_likelihood(
         self,
@@ -154,15 +180,22 @@ class LanguageModel:
         }
         self.check_context(examples)
         result = np.zeros(len(encoded))
-        estimates = log_likelihoods(self.transformer, with_likelihood(self.family), [*examples.values()], draws, seed)
+        scored = self.muser.with_thoughts([*examples.values()])
+        estimates = log_likelihoods(self.transformer, with_likelihood(self.family), scored, draws, seed)
         result[list(examples)] = estimates.mean(1)
         return result.tolist()
 
     def check_context(self, examples: Mapping[int, Example]) -> None:
         context = self.transformer.config.context
         for i, example in examples.items():
-            if len(example.tokens) > context:
-                raise InputError(f"pair {i + 1} has {len(example.tokens)} tokens; the model's context is {context}")
+            if (length := len(example.tokens) + self.thinking_room) > context:
+                raise InputError(f"pair {i + 1} has {length} tokens; the model's context is {context}")
+
+    @property
+    def thinking_room(self) -> int:
+        """The positions that thoughts can take between a prompt and its answer."""
+        thinking = self.transformer.config.thinking
+        return thinking.count + 1 if thinking else 0
 
     def encode(self, prompts: Prompts, *, chat: bool = False) -> list[list[int]]:
         """The token ids that each prompt is given to the model as."""
@@ -178,6 +211,8 @@ class LanguageModel:
         """Become a starting point for another family. The weights stay, and a mask token is added if needed."""
         check_family(family, block_size, logit_shift)
         if family != self.family.name:
+            if self.transformer.config.thinking:
+                raise InputError(f"a model that thinks does so as {self.family.name}, and cannot become {family}")
             if "embedding" in (family, self.family.name):
                 raise InputError(f"{self.family.name} cannot become {family}: embedding has its own input and output")
             if logit_shift is None and isinstance(self.family, MaskingFamily):

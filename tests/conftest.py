@@ -113,7 +113,7 @@ class Scripted(Transformer):
         super().__init__(config)
         self.script, self.head, self.rows_run = script, torch.nn.Identity(), []
 
-    def embed(self, tokens):
+    def embed(self, tokens, thoughts=None):
         return tokens
 
     def forward(self, tokens, positions, visibility, cache, outputs):
@@ -171,6 +171,27 @@ def canvas_logits(dense_logits):
         return dense_logits(model, tokens, rule)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def check_slopes():
+    """Compare a float64 loss's gradient with central differences, along a random direction in each weight."""
+
+    def check(loss, weights):
+        generator, moved = torch.Generator().manual_seed(0), 0
+        for weight, gradient in zip(weights, torch.autograd.grad(loss(), weights, allow_unused=True), strict=True):
+            direction, start, ends = torch.randn(weight.shape, generator=generator).double(), weight.data, []
+            for step in (1e-8, -1e-8):
+                weight.data = start + step * direction
+                with torch.no_grad():
+                    ends.append(loss().item())
+            weight.data = start
+            slope = 0 if gradient is None else (gradient * direction).sum().item()
+            assert slope == pytest.approx((ends[0] - ends[1]) / 2e-8, rel=1e-5, abs=2e-6)
+            moved += abs(slope) > 1e-4
+        assert moved > len(weights) / 2
+
+    return check
 
 
 @pytest.fixture(scope="session")

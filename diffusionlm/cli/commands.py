@@ -13,6 +13,7 @@ from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
 from diffusionlm.language_model import Prompt, convert, export, load_with
+from diffusionlm.reasoning.options import StudyOptions
 from diffusionlm.training.options import TrainOptions
 
 _MOST_PLOTTED = 16
@@ -46,8 +47,11 @@ def _sample(options: SampleOptions, as_json: bool) -> None:
     for index, completion in enumerate(completions):
         if as_json:
             hidden = () if options.details else ("reveal_steps", "log_probs")
-            print(json.dumps({k: v for k, v in vars(completion).items() if k not in hidden}), flush=True)
+            print(
+                json.dumps({k: v for k, v in vars(completion).items() if k not in hidden and v is not None}), flush=True
+            )
         else:
+            display.show_thoughts(completion)
             text = display.for_stdout(completion.text)
             print(f"---\n{text}" if index else text, flush=True)
         if options.plot and index < _MOST_PLOTTED:
@@ -67,6 +71,12 @@ def _bench(options: BenchOptions, as_json: bool) -> None:
     from diffusionlm.evaluation.throughput import bench
 
     _print(bench(**vars(options)), as_json, display.show_benchmark)
+
+
+def _study(options: StudyOptions, as_json: bool) -> None:
+    from diffusionlm.reasoning.study import study
+
+    _print(study(**vars(options)), as_json, display.show_study)
 
 
 def _convert(options: ConvertOptions, as_json: bool) -> None:
@@ -94,6 +104,7 @@ COMMANDS: dict[str, Callable[[Any, bool], None]] = {
     "sample": _sample,
     "eval": _eval,
     "bench": _bench,
+    "study": _study,
     "convert": _convert,
     "export": _export,
     "chat": _chat,

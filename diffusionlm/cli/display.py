@@ -37,6 +37,12 @@ def for_stdout(text: str) -> str:
     return printable(text) if sys.stdout.isatty() else text
 
 
+def show_thoughts(completion: Completion) -> None:
+    """On standard error, so that a pipe gets the answer alone."""
+    if completion.thoughts:
+        print("thoughts:", *map(repr, completion.thoughts), file=sys.stderr, flush=True)
+
+
 def show_metrics(metrics: list[dict[str, Any]]) -> None:
     table = Table("task", "metric", "value", "standard error", "count", box=box.SIMPLE_HEAD)
     for m in metrics:
@@ -61,6 +67,13 @@ def show_benchmark(results: list[dict[str, Any]]) -> None:
             table.add_row(Text(contender_label(r), overflow="fold"), *cells)
         console.print(table)
     console.print(Text(settings_line(results[0])))
+
+
+def show_study(records: list[dict[str, Any]]) -> None:
+    table = Table("arm", "seed", "score", "trajectories", "seconds", box=box.SIMPLE_HEAD)
+    for r in records:
+        table.add_row(r["arm"], str(r["seed"]), f"{r['score']:.3f}", f"{r['trajectories']:,}", f"{r['seconds']:.0f}")
+    Console().print(table)
 
 
 def animate(model: LanguageModel, prompts: Sequence[Prompt], options: SamplingOptions) -> Iterator[Completion]:

@@ -20,6 +20,7 @@ from diffusionlm.decoding.options import QUOTAS, SamplingOptions
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
 from diffusionlm.files import open_text, printable
+from diffusionlm.reasoning.options import StudyOptions
 from diffusionlm.training.options import TrainOptions
 from diffusionlm_kernels.errors import BackendError
 
@@ -31,6 +32,7 @@ _COMMANDS: dict[str, tuple[type, str | None, bool]] = {
     "chat": (ChatOptions, "model", False),
     "eval": (EvalOptions, "model", True),
     "bench": (BenchOptions, "model", True),
+    "study": (StudyOptions, "name", True),
     "convert": (ConvertOptions, "source", False),
     "export": (ExportOptions, "source", False),
 }

@@ -1,7 +1,7 @@
 """The embedding family's sampling chain. Without clamping it is differentiable from end to end."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,22 +15,19 @@ DEFAULT_SAMPLER = "ddpm"
 
 
 class Chain:
-    """Targets on their way from pure noise, all end to end. Each has its own random stream, started from its key."""
+    """Targets on their way from pure noise, all end to end."""
 
     def __init__(
         self,
         predictor: Predictor,
-        sources: Sequence[Tensor],
-        lengths: Sequence[int],
-        keys: Sequence[int],
-        temperatures: Sequence[float],
+        packing: Packing,
+        source: Tensor,
+        noise: Callable[[], Tensor],
         options: SamplingOptions,
     ) -> None:
-        """For each target: its source's embeddings [tokens, width], its length, its key and its noise's scale."""
-        self.predictor, self.options, self.source = predictor, options, torch.cat(list(sources))
-        self.packing = Packing([len(source) for source in sources], lengths, self.source.device)
-        self._generators = [torch.Generator().manual_seed(key) for key in keys]
-        self._temperatures = temperatures
+        """`source` is [source positions, width], and each call of `noise` gives [target positions, width]."""
+        self.predictor, self.packing, self.source, self.options = predictor, packing, source, options
+        self._noise = lambda: noise().to(source)
         last = predictor.family.diffusion_steps - 1
         self.times = np.linspace(last, 0, min(options.steps or DEFAULT_STEPS, last + 1)).round().astype(int)
         self.passes = 0
@@ -52,7 +49,7 @@ class Chain:
     def step(self) -> Tensor:
         """One pass of the network. Returns its output, which the rounding head reads."""
         predictor, earlier = self.predictor, self.estimate
-        times = np.full(len(self._generators), self.times[self.passes])
+        times = np.full(len(self.packing.targets), self.times[self.passes])
         output = predictor(self.packing, self.source, self.z, times, earlier, whole=False)
         self.estimate = predictor.estimate(output)
         if self.options.clamp:
@@ -80,7 +77,10 @@ class Chain:
         z = centre + kept * (self.z - centre) - math.sqrt(shares[u]) * math.expm1(-(1 + eta) * h) * (clean - centre)
         return z + deviation * math.sqrt(-math.expm1(-2 * h)) * self._noise() if eta else z
 
-    def _noise(self) -> Tensor:
-        width = self.predictor.width
-        targets = zip(self.packing.targets, self._generators, self._temperatures, strict=True)
-        return torch.cat([scale * torch.randn(n, width, generator=g) for n, g, scale in targets]).to(self.source)
+
+def seeded_noise(
+    lengths: Sequence[int], width: int, keys: Sequence[int], scales: Sequence[float]
+) -> Callable[[], Tensor]:
+    """Each target has its own random stream, started from its key."""
+    targets = list(zip(lengths, [torch.Generator().manual_seed(key) for key in keys], scales, strict=True))
+    return lambda: torch.cat([scale * torch.randn(n, width, generator=g) for n, g, scale in targets])

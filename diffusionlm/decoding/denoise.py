@@ -23,6 +23,8 @@ class Denoiser:
     def __init__(self, transformer: Transformer, canvas: Canvas) -> None:
         self.transformer, self.canvas = transformer, canvas
         self.remasking = Remasking(canvas.options)
+        self.thoughts: Tensor | None = None
+        """Those of the next pass's rows, as `Transformer.embed` takes them."""
 
     def __call__(self, inputs: Inputs[Tensor], visibility: Visibility, tail: int, cache: KVCache) -> Tensor:
         """[2, *grid] in float64: each position's new token, or KEEP or REMASK; and its log-probability if needed."""
@@ -50,7 +52,7 @@ class Denoiser:
 
     def _logits(self, inputs: Inputs[Tensor], visibility: Visibility, tail: int, cache: KVCache) -> Tensor:
         transformer, canvas = self.transformer, self.canvas
-        embeddings = transformer.embed(inputs.tokens)
+        embeddings = transformer.embed(inputs.tokens, self.thoughts)
         hidden = transformer(embeddings, inputs.positions, visibility, cache, Outputs(tail, inputs.wanted))
         if canvas.options.guidance:  # the head is linear, so guiding the states guides the logits
             prompted, unprompted = hidden.chunk(2)

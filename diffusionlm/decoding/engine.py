@@ -48,7 +48,10 @@ class Engine:
 
     def run(self, prompts: Sequence[list[int]]) -> Iterator[list[Row]]:
         """Yield the rows of each pass. When a row finishes, a waiting prompt takes its place."""
-        return self.finish(self.canvas.rows(prompts))
+        return self.finish(self.rows(prompts))
+
+    def rows(self, prompts: Sequence[list[int]]) -> Iterator[Row]:
+        return self.canvas.rows(prompts)
 
     def finish(self, waiting: Iterator[Row]) -> Iterator[list[Row]]:
         """`run`, for rows that the caller has made."""
@@ -61,7 +64,7 @@ class Engine:
 
     @torch.inference_mode()
     def start(self, prompts: Sequence[list[int]]) -> State:
-        return State(list(self.canvas.rows(prompts)), self._empty_cache())
+        return State(list(self.rows(prompts)), self._empty_cache())
 
     @torch.inference_mode()
     def fork(self, state: State, rows: Sequence[int]) -> State:

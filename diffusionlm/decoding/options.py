@@ -81,6 +81,8 @@ class SamplingOptions:
     """For embedding: ddpm (the default), ddim or dpm_solver."""
     clamp: bool = False
     """For embedding: move each prediction to the nearest token's embedding."""
+    hard_thoughts: bool = False
+    """For a model that thinks: replace each thought by its nearest token."""
     stop: str | Sequence[str] = ()
     """Strings that end a completion."""
     stop_token_ids: Sequence[int] = ()

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffusionlm.decoding.canvas import Canvas
-from diffusionlm.decoding.chain import Chain
+from diffusionlm.decoding.chain import Chain, seeded_noise
 from diffusionlm.decoding.row import Row
 from diffusionlm.families.embedding import Embedding
-from diffusionlm.families.prediction import Predictor
+from diffusionlm.families.prediction import Packing, Predictor
 from diffusionlm.model.transformer import Transformer
 from diffusionlm_kernels.head import log_totals
 
@@ -41,10 +41,10 @@ class ChainEngine:
         waiting, predictor = self.canvas.rows(prompts), Predictor(self.transformer, self.family)
         while rows := list(itertools.islice(waiting, self.options.batch_size)):
             tokens = torch.tensor([t for row in rows for t in row.tokens[: row.start]], device=self.transformer.device)
-            sources = F.embedding(tokens, predictor.table).split([row.start for row in rows])
             lengths = [len(row.tokens) - row.start for row in rows]
-            keys, temperatures = [row.key for row in rows], [self._temperature(row) for row in rows]
-            yield rows, Chain(predictor, sources, lengths, keys, temperatures, self.options)
+            packing = Packing([row.start for row in rows], lengths, tokens.device)
+            noise = seeded_noise(lengths, predictor.width, [row.key for row in rows], [*map(self._temperature, rows)])
+            yield rows, Chain(predictor, packing, F.embedding(tokens, predictor.table), noise, self.options)
 
     def _temperature(self, row: Row) -> float:
         """With no source, the noise is all that can make a text say something."""

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from diffusionlm.decoding.draws import stream_key
 
 
@@ -19,6 +21,18 @@ class Completion:
     """With `details`: the pass, from 0, that last revealed each token."""
     log_probs: list[float] | None = None
     """With `details`: each token's log-probability in that pass, before temperature and truncation."""
+    thoughts: list[str] | None = None
+    """For a model that thinks: the token nearest to each thought."""
+
+
+@dataclass(frozen=True)
+class Musing:
+    """A prompt's thoughts."""
+
+    prompt: list[int]
+    """The prompt, -1 - i for each thought i, and the mark that ends them."""
+    embeddings: Tensor
+    nearest: list[int]
 
 
 @dataclass
@@ -67,6 +81,7 @@ class Row:
     decoded: tuple[int, str] | None = None
     """When streaming: a position after whole characters, and the text up to it."""
     drafting: Drafting = field(default_factory=Drafting)
+    musing: Musing | None = None
     completion: Completion | None = None
 
     def stream(self, *purpose: object) -> int:

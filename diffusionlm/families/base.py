@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from diffusionlm.errors import InputError
 from diffusionlm.families.schedule import NoiseSchedule
@@ -24,6 +25,8 @@ class Example:
 
     tokens: Ints
     prompt_length: int
+    thoughts: Tensor | None = None
+    """[count, width]. In the prompt, the token -1 - i stands for thought i."""
 
     @property
     def answer_length(self) -> int:

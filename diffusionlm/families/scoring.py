@@ -1,7 +1,7 @@
 """Scoring noised examples in one pass, for every family."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -41,12 +41,13 @@ def score(transformer: Transformer, family: Family, batch: Sequence[Noised]) -> 
     def placed(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(transformer.device)
 
+    batch, thoughts = _pooled(batch)
     streams = lay_out_streams(family, batch, share=transformer.backend != "flash")  # it takes only one range
     width = streams.tokens.shape[1]
     row, column = divmod(streams.reads, width)
     tail = width - int(column.min(initial=width - 1))
     hidden = transformer(
-        transformer.embed(placed(streams.tokens)),
+        transformer.embed(placed(streams.tokens), thoughts),
         placed(streams.positions),
         Visibility(streams.ranges, transformer.device),
         outputs=Outputs(tail, placed((row + 1) * tail + column - width)),
@@ -57,3 +58,16 @@ def score(transformer: Transformer, family: Family, batch: Sequence[Noised]) -> 
     wanted, factors, example = (placed(x[weights != 0]) for x in (targets, weights, owners))
     factors = factors.to(torch.promote_types(hidden.dtype, torch.float32))
     return Scores(hidden, transformer.head.weight, family.mask_id, wanted, factors, example)
+
+
+def _pooled(batch: Sequence[Noised]) -> tuple[Sequence[Noised], Tensor | None]:
+    """Every example's thoughts as one table, with the tokens that stand for them renumbered."""
+    tables = {id(table): table for noised in batch if (table := noised.example.thoughts) is not None}
+    if not tables:
+        return batch, None
+    offsets = dict(zip(tables, np.cumsum([0, *map(len, tables.values())]), strict=False))
+    renumbered = []
+    for noised in batch:
+        tokens, offset = noised.example.tokens, offsets.get(id(noised.example.thoughts), 0)
+        renumbered.append(replace(noised, example=replace(noised.example, tokens=tokens - offset * (tokens < 0))))
+    return renumbered, torch.cat([*tables.values()])[None]

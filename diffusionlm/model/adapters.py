@@ -21,7 +21,7 @@ class Lora:
 
 
 def add_adapters(transformer: Transformer, lora: Lora, seed: int, stored: dict[str, Tensor] | None) -> None:
-    """Adapt every matrix of every layer, and freeze all else but a score head."""
+    """Adapt every matrix of every layer, and freeze all else but a score or halting head."""
     try:
         from peft import LoraConfig, inject_adapter_in_model
     except ImportError as error:
@@ -101,7 +101,7 @@ def without_adapters(transformer: Transformer) -> Iterator[Transformer]:
 
 
 def _is_trained(name: str) -> bool:
-    return ".lora_" in name or name.startswith("score.")
+    return ".lora_" in name or name.startswith(("score.", "halt."))
 
 
 def _check_names(stored: dict[str, Tensor], expected: dict[str, Any]) -> None:

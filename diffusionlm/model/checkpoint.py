@@ -19,7 +19,7 @@ from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
 from diffusionlm.model.weights import WEIGHTS, read_tensors, read_weights, write_weights
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SETTINGS = "diffusionlm.json"  # not config.json, so that transformers never opens it as a causal model
 
 

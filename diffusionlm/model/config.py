@@ -1,6 +1,6 @@
 """The shape of a transformer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from diffusionlm.errors import InputError
@@ -45,6 +45,17 @@ class LatentConfig:
 
 
 @dataclass(frozen=True)
+class ThinkingConfig:
+    """How a model that was trained by rollout thinks between a prompt and its answer."""
+
+    thoughts: str
+    count: int
+    """With `halting`, the most."""
+    temperature: float
+    halting: bool
+
+
+@dataclass(frozen=True)
 class TransformerConfig:
     layers: int
     width: int
@@ -67,11 +78,13 @@ class TransformerConfig:
     """Qwen3's normalisation of each head's query and key."""
     score_head: str | None = None
     """For a reward model, the labels that its head of one logit learnt: hard, soft or outcome."""
+    thinking: ThinkingConfig | None = None
 
     @staticmethod
     def from_json(settings: dict[str, Any]) -> "TransformerConfig":
-        latent: Any = settings.get("latent")
-        return replace(TransformerConfig(**settings), latent=latent and LatentConfig(**latent))
+        kinds = {"latent": LatentConfig, "thinking": ThinkingConfig}
+        nested = {name: kind(**settings[name]) for name, kind in kinds.items() if settings.get(name)}
+        return TransformerConfig(**settings | nested)
 
     @staticmethod
     def of(size: ModelSize, vocab_size: int, context: int) -> "TransformerConfig":

@@ -27,8 +27,8 @@ def write_public(folder: Path, checkpoint: Checkpoint) -> None:
     """
     transformer, family, tokenizer = checkpoint.transformer, checkpoint.family, checkpoint.tokenizer
     config = transformer.config
-    if config.latent:
-        raise InputError("no public layout holds an embedding model")
+    if config.latent or config.thinking:
+        raise InputError(f"no public layout holds {'an embedding model' if config.latent else 'a model that thinks'}")
     files = copy.deepcopy(checkpoint.origin or {})
     if not files or not _describes(layouts.layout_of(files["config.json"]), family):
         if family.get("shifted"):

@@ -1,7 +1,8 @@
 """A Llama-style decoder that knows nothing of families: embeddings in, hidden states out."""
 
+import contextvars
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from diffusionlm.errors import InputError
 from diffusionlm.model.cache import KVCache
-from diffusionlm.model.config import TransformerConfig
+from diffusionlm.model.config import ThinkingConfig, TransformerConfig
 from diffusionlm.model.latent import Latent
 from diffusionlm.model.rope import Rope
 from diffusionlm_kernels.attention import Job, attention, resolve
@@ -23,6 +24,8 @@ from diffusionlm_kernels.linear import Linear, prefers_packed
 from diffusionlm_kernels.visibility import Visibility
 
 Attend = Callable[[Tensor, Tensor, Tensor, Visibility], Tensor]
+Keys = tuple[Tensor, Tensor]
+"""A layer's keys and values for some tokens, each [rows, key heads, tokens, head size]."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,9 @@ class Layer(nn.Module):
         visibility: Visibility,
         slots: Slots | None,
         outputs: Outputs | None,
-    ) -> Tensor:
-        """`x` is [rows * tokens, width]."""
+        past: Sequence[Keys] = (),
+    ) -> tuple[Tensor, Keys]:
+        """`x` is [rows * tokens, width]. Its keys follow those of the `past`, and are returned too."""
         config, tokens = self.config, cos.shape[1]
         rows = x.shape[0] // tokens
         qkv = self.qkv(rms_norm(x, self.attention_norm, config.norm_eps)).view(rows, tokens, -1, config.head_size)
@@ -71,11 +75,12 @@ class Layer(nn.Module):
         if outputs is not None and outputs.tail < tokens:
             x = x.view(rows, tokens, -1)[:, -outputs.tail :].flatten(0, 1)
             q, visibility = q[:, -outputs.tail :], visibility.last(outputs.tail)
-        mixed = attend(q, k, v, visibility).reshape(x.shape[0], -1)
+        keys, values = (torch.cat(parts, 2) for parts in zip(*past, (k, v), strict=True)) if past else (k, v)
+        mixed = attend(q, keys, values, visibility).reshape(x.shape[0], -1)
         if outputs is not None:
             x, mixed = x.index_select(0, outputs.index), mixed.index_select(0, outputs.index)
         x = x + self.out(mixed)
-        return x + self.down(swiglu(self.gate_up(rms_norm(x, self.mlp_norm, config.norm_eps))))
+        return x + self.down(swiglu(self.gate_up(rms_norm(x, self.mlp_norm, config.norm_eps)))), (k, v)
 
     def head_norms(self) -> Tensor | None:
         """A row for each query head and then each key head."""
@@ -97,6 +102,7 @@ class Transformer(nn.Module):
         self.head = Linear((config.latent or config).width, config.vocab_size, wide=True)
         self.latent = Latent(config.latent, config.width, config.vocab_size) if config.latent else None
         self.score = Linear(config.width, 1, bias=True) if config.score_head else None
+        self.halt = Linear(config.width, 1, bias=True) if config.thinking and config.thinking.halting else None
         self.gradient_checkpointing = False
         self.backend = "auto"
         self._attention: Callable[..., Tensor] = attention
@@ -136,6 +142,14 @@ class Transformer(nn.Module):
         self.score = Linear(self.config.width, 1, bias=True)
         nn.init.zeros_(self.score.weight)
 
+    def set_thinking(self, thinking: ThinkingConfig) -> None:
+        self.config = replace(self.config, thinking=thinking)
+        if not thinking.halting:
+            self.halt = None
+        elif self.halt is None:
+            self.halt = Linear(self.config.width, 1, bias=True)
+            nn.init.zeros_(self.halt.weight)
+
     def attention_backend(self, dtype: torch.dtype, *, gradients: bool) -> str:
         """What `backend` comes to on this device. It is an error if that cannot run."""
         config = self.config
@@ -152,7 +166,11 @@ class Transformer(nn.Module):
         for layer in self.layers:
             layer.compile()
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, thoughts: Tensor | None = None) -> Tensor:
+        """With `thoughts` [rows or 1, count, width], the token -1 - i stands for a row's thought i."""
+        if thoughts is not None:
+            placed = thoughts.take_along_dim((-1 - tokens).clamp(min=0)[..., None], 1).to(self.norm.dtype)
+            return torch.where(tokens[..., None] < 0, placed, self.embed(tokens.clamp(min=0)))
         sparse = self.embedding is None and tokens.is_cpu  # it is added into the head's dense gradient
         return F.embedding(tokens, self.table, sparse=sparse).to(self.norm.dtype)
 
@@ -178,11 +196,7 @@ class Transformer(nn.Module):
         for depth, layer in enumerate(() if fused else self.layers):
             slots = None if cache is None else Slots(*cache.layers[depth], positions)
             wanted = outputs if pruned and depth == self.config.layers - 1 else None
-            inputs = x, *rope, attend, visibility, slots, wanted
-            if self.gradient_checkpointing and torch.is_grad_enabled():
-                x = checkpoint(layer, *inputs, use_reentrant=False)
-            else:
-                x = layer(*inputs)
+            x = self._call(layer, x, *rope, attend, visibility, slots, wanted)[0]
             if depth in taps:
                 tapped.append(x)
         if cache is not None and taps:
@@ -191,6 +205,31 @@ class Transformer(nn.Module):
             x = x.view(*embeddings.shape)[:, -outputs.tail :].flatten(0, 1)[outputs.index]
         x = rms_norm(x, self.norm, self.config.norm_eps)
         return x.to(embeddings.dtype) if fused else x
+
+    def extend(
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        visibility: Visibility,
+        past: Sequence[Sequence[Keys]],
+        outputs: Outputs,
+    ) -> tuple[Tensor, list[Keys]]:
+        """As `forward`, with gradients through the past. Also returns this pass's keys, for each layer.
+
+        `past` holds what earlier passes returned. Key ranges count its tokens, and then those of this pass.
+        """
+        rope = self._rope(positions, embeddings.dtype)
+        x, attend, added = embeddings.flatten(0, 1), partial(self._attention, backend=self.backend), []
+        for depth, layer in enumerate(self.layers):
+            wanted = outputs if depth == self.config.layers - 1 else None
+            x, keys = self._call(layer, x, *rope, attend, visibility, None, wanted, [keys[depth] for keys in past])
+            added.append(keys)
+        return rms_norm(x, self.norm, self.config.norm_eps), added
+
+    def _call(self, layer: Layer, *inputs: Any) -> tuple[Tensor, Keys]:
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            return checkpoint(contextvars.copy_context().run, layer, *inputs, use_reentrant=False)  # for `Recurrence`
+        return layer(*inputs)
 
     def _can_fuse(self) -> bool:
         config = self.config

@@ -8,14 +8,16 @@ from typing import Any
 
 from diffusionlm.decoding.options import SamplingOptions, parse_schedule
 from diffusionlm.errors import InputError
-from diffusionlm.options import check_choice, check_range
+from diffusionlm.options import changed, check_choice, check_range
 from diffusionlm.tasks.registry import TASKS
+from diffusionlm.thoughts.options import PATHWISE
 
 
 @dataclass(frozen=True, kw_only=True)
 class LikelihoodOptions:
     objective: str | Callable[[Any], Any] = "nll"
-    """nll, draft, dpo, rpo, grpo, kimi, prm or ppo. From Python, also a function from token scores to a summed loss."""
+    """nll, draft, dpo, rpo, grpo, kimi, prm, ppo or rollout. From Python, also a function from token scores to a
+    summed loss."""
     noise_schedule: str | Callable[[Any], Any] | None = None
     """linear (the default) or cosine; for embedding, focused (the default), sqrt, linear or cosine. From Python,
     also a function a(t): the chance that a token is visible at time t, or for embedding the signal's share."""
@@ -28,7 +30,8 @@ class LikelihoodOptions:
 
     def __post_init__(self) -> None:
         if not callable(self.objective):
-            check_choice("objective", self.objective, ["nll", "draft", "dpo", "rpo", "grpo", "kimi", "prm", "ppo"])
+            names = ["nll", "draft", "dpo", "rpo", "grpo", "kimi", "prm", "ppo", "rollout"]
+            check_choice("objective", self.objective, names)
         if isinstance(self.noise_schedule, str):
             check_choice("noise_schedule", self.noise_schedule, ["linear", "cosine", "sqrt", "focused"])
         check_range(self, "noise_search_every", 1)
@@ -107,6 +110,48 @@ class DraftOptions:
     def __post_init__(self) -> None:
         check_range(self, "draft_tokens", 1, 15)
         check_range(self, "draft_layers", 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThoughtOptions:
+    thoughts: str = "hidden"
+    """For rollout, what a thought is: hidden, expected, gumbel, straight_through, hard_gumbel or reinmax."""
+    thought_count: int = 4
+    """For rollout: thoughts between a prompt and its answer. With halting, the most."""
+    thought_temperature: float = 1.0
+    """For rollout: the softmax's tau."""
+    final_thought_temperature: float | None = None
+    """Anneal it geometrically to this, over the first half of the run."""
+    halting: bool = False
+    """For rollout with ar: learn when to stop thinking."""
+    halting_prior: float = 0.3
+    """The rate of the geometric distribution that stopping times are drawn towards."""
+    halting_weight: float = 0.01
+    """The weight on the divergence from it."""
+    curriculum: int | None = None
+    """For rollout: Coconut's curriculum, with this many updates in a stage. Each stage replaces one more of a row's
+    steps by thoughts, and the last drops any that are left."""
+    thoughts_per_step: int = 1
+    """The thoughts that replace each of those steps."""
+
+    def __post_init__(self) -> None:
+        check_choice("thoughts", self.thoughts, PATHWISE)
+        check_range(self, "thought_count curriculum thoughts_per_step", 1)
+        reinmax = self.thoughts == "reinmax"
+        check_range(self, "thought_temperature final_thought_temperature", int(reinmax), above=not reinmax)
+        check_range(self, "halting_prior", 0, 0.99, above=True)
+        check_range(self, "halting_weight", 0)
+        if self.thoughts == "hidden" and (idle := changed(self, ["thought_temperature", "final_thought_temperature"])):
+            raise InputError(f"{idle[0]} has no effect on hidden thoughts")
+        for option, needs in (
+            ("halting_prior", "halting"),
+            ("halting_weight", "halting"),
+            ("thoughts_per_step", "curriculum"),
+        ):
+            if changed(self, [option]) and not changed(self, [needs]):
+                raise InputError(f"{option} has no effect without {needs}")
+        if self.halting and self.curriculum:
+            raise InputError("curriculum sets the number of thoughts, and halting learns it; choose one")
 
 
 @dataclass(frozen=True, kw_only=True)

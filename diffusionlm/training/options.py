@@ -7,13 +7,21 @@ from pathlib import Path
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.errors import InputError
 from diffusionlm.model.config import PRESETS, ModelSize
-from diffusionlm.objectives.options import DraftOptions, EmbeddingOptions, LikelihoodOptions, PostTrainingOptions
+from diffusionlm.objectives.options import (
+    DraftOptions,
+    EmbeddingOptions,
+    LikelihoodOptions,
+    PostTrainingOptions,
+    ThoughtOptions,
+)
 from diffusionlm.options import changed, check_choice, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, DraftOptions, SourceOptions):
-    """Pretrain, fine-tune, post-train on preferences or rewards, or train a drafter."""
+class TrainOptions(
+    LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, DraftOptions, ThoughtOptions, SourceOptions
+):
+    """Pretrain, fine-tune, post-train on preferences or rewards, teach thinking, or train a drafter."""
 
     model: str | Path | ModelSize
     """A preset (micro, tiny, mini, small, base, medium, 1b), or a checkpoint or hub id to start from."""
@@ -23,7 +31,7 @@ class TrainOptions(LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, Dra
     out: str | Path
     """The run folder."""
     family: str | None = None
-    """ar, masked, block or embedding. By default the checkpoint's, or block for a preset."""
+    """ar, masked, block or embedding. By default the checkpoint's, or for a preset block, or ar with rollout."""
     block_size: int | None = None
     """Tokens in a block of the block family. By default the checkpoint's, or 16."""
     logit_shift: bool | None = None
@@ -92,7 +100,7 @@ class TrainOptions(LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, Dra
     """Start the run, continue it if it stopped, or extend it to more steps."""
 
     def __post_init__(self) -> None:
-        for part in (LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, DraftOptions):
+        for part in (LikelihoodOptions, EmbeddingOptions, PostTrainingOptions, DraftOptions, ThoughtOptions):
             part.__post_init__(self)
         counts = "batch_size accumulation steps validation_size eval_every save_every keep_checkpoints"
         check_range(self, f"block_size answer_length lora_rank {counts}", 1)

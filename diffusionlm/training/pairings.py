@@ -6,7 +6,7 @@ from typing import Any
 from diffusionlm.errors import InputError
 from diffusionlm.families.schedule import SURVIVALS
 from diffusionlm.language_model import check_family
-from diffusionlm.objectives.options import DraftOptions, EmbeddingOptions, RolloutOptions, RoundOptions
+from diffusionlm.objectives.options import DraftOptions, EmbeddingOptions, RolloutOptions, RoundOptions, ThoughtOptions
 from diffusionlm.options import changed, check_choice
 from diffusionlm.training.options import TrainOptions
 
@@ -31,11 +31,12 @@ _USED = {
     "kimi": {*_GROUPS, *_ROUNDS, "tau"},
     "prm": {*_ROUNDS, "labels", "continuations"} - {"reward", "reward_weights"},
     "ppo": {*_CLIPPED, *_ROUNDS, "verifier", "step_reward", "gae_lambda", "value_weight"},
+    "rollout": {*_names(ThoughtOptions), *_ADAPTERS, "answer_length", "chat", "completion_column"},
 }
 _UNUSED_BY_FAMILY = {
     "ar": {"answer_length", "estimator", "draws", *_NOISE, *EMBEDDING_ONLY},
-    "masked": {"noise_search_every", *EMBEDDING_ONLY},
-    "block": {"answer_length", *EMBEDDING_ONLY},
+    "masked": {"noise_search_every", "halting", *EMBEDDING_ONLY},
+    "block": {"answer_length", "halting", *EMBEDDING_ONLY},
     "embedding": {"objective", *_NOISE} - {"noise_schedule"},
 }
 _ONLY_AR = {
@@ -48,13 +49,13 @@ def check_objective(options: TrainOptions) -> None:
     name = options.objective_name
     if refused := changed(options, set().union(*_USED.values()) - _USED[name]):
         raise InputError(f"{', '.join(refused)} cannot be used with the {name} objective")
-    if options.preset and (name != "nll" or options.lora_rank):
-        raise InputError(f"{'lora_rank' if name == 'nll' else name} starts from a trained model, not a preset")
+    if options.preset and (name not in ("nll", "rollout") or options.lora_rank):
+        raise InputError(f"{'lora_rank' if options.lora_rank else name} starts from a trained model, not a preset")
     if name in ("grpo", "kimi", "rpo") and options.group_size < 2:
         raise InputError(f"{name} compares the samples of a group, so group_size must be at least 2")
     if name in ("grpo", "kimi", "ppo", "prm") and options.batch_size % options.group_size:
         raise InputError(f"batch_size ({options.batch_size}) must be a multiple of group_size ({options.group_size})")
-    if name not in ("nll", "draft", "dpo") and options.temperature == 0:
+    if name not in ("nll", "draft", "dpo", "rollout") and options.temperature == 0:
         raise InputError(f"{name} learns from varied samples, so temperature must be above 0")
     if options.preference_weight == 0 and not (options.nll_weight or (name == "rpo" and options.nll_weight is None)):
         raise InputError("with preference_weight and nll_weight both 0 there is no loss")

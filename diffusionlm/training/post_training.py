@@ -10,7 +10,7 @@ from diffusionlm.data.preferences import read_preferences
 from diffusionlm.data.problems import read_problems
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
-from diffusionlm.families.base import FixedCanvas, with_likelihood
+from diffusionlm.families.base import with_likelihood
 from diffusionlm.language_model import LanguageModel
 from diffusionlm.model.adapters import frozen_copy, without_adapters
 from diffusionlm.model.weights import fingerprint
@@ -45,7 +45,7 @@ def preferences(setup: Setup) -> tuple[Objective, Digest]:
 
     source, held_out = setup.sources
     pairs, held = read(source), read(held_out) if held_out else []
-    _settle_canvas(setup, options.answer_length, max(len(answer.tokens) for pair in pairs for answer in pair))
+    setup.settle_canvas(options.answer_length, max(len(answer.tokens) for pair in pairs for answer in pair))
     reference, identity = _reference(setup)
     estimator = Estimator(with_likelihood(model.family), draws=1 if model.family.exact else options.draws or 8)
     parts = Parts(model.transformer, estimator, reference, setup.listed(pairs, held), options, setup.spread)
@@ -65,7 +65,7 @@ def rounds(setup: Setup) -> tuple[Objective, Digest]:
     length = replace(setup, model=writer).new_tokens([p.prompt for p in posed])
     posed = setup.fitting(posed, [len(p.prompt) + length for p in posed], source)
     held = setup.fitting(held, [len(p.prompt) + length for p in held], held_out) if held_out else []
-    _settle_canvas(setup, None, length)
+    setup.settle_canvas(None, length)
     writer.transformer.config = replace(writer.transformer.config, context=model.transformer.config.context)
 
     sampling, on_policy = replace(options.sampling(1), max_new_tokens=length), name in ("grpo", "kimi", "ppo")
@@ -111,15 +111,6 @@ def _estimator(setup: Setup, on_policy: bool, temperature: float) -> Estimator:
         raise InputError(f"draws has no effect with estimator {kind}")
     draws = options.draws or (2 if kind == "bound" and not family.exact else 1)
     return Estimator(family, kind, draws, temperature if on_policy else 1.0, setup.model.tokenizer.end_id)
-
-
-def _settle_canvas(setup: Setup, chosen: int | None, longest: int) -> None:
-    """A masked model's canvas holds the longest answer, so that it says nothing of any one answer's length."""
-    model, seq_len = setup.model, setup.seq_len
-    setup.widen_context()
-    if isinstance(model.family, FixedCanvas):
-        length = chosen or max(longest, model.family.answer_length or 0)
-        model.family = replace(model.family, answer_length=length, seq_len=seq_len)
 
 
 def _frozen_start(setup: Setup) -> tuple[LanguageModel, str]:

@@ -14,6 +14,7 @@ from diffusionlm.data.corpus import Corpus, tokenise
 from diffusionlm.data.examples import STREAM_CHUNK, Listed, TrainingData, examples_of
 from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
+from diffusionlm.data.worked import read_worked
 from diffusionlm.errors import InputError
 from diffusionlm.families.base import FixedCanvas, with_likelihood
 from diffusionlm.families.block import Block
@@ -25,6 +26,7 @@ from diffusionlm.objectives.base import Objective, Spread
 from diffusionlm.objectives.denoising import Denoising
 from diffusionlm.objectives.drafting import Drafting, new_drafter, taps_of
 from diffusionlm.objectives.likelihood import Likelihood
+from diffusionlm.objectives.thinking import Rollout, Staged
 from diffusionlm.objectives.traces import Trace, trace
 from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.run_folder import Digest
@@ -60,6 +62,14 @@ class Setup:
     def widen_context(self) -> None:
         config = self.model.transformer.config
         self.model.transformer.config = replace(config, context=max(config.context, self.seq_len))
+
+    def settle_canvas(self, chosen: int | None, longest: int) -> None:
+        """A masked model's canvas holds the longest answer, so that it says nothing of any one answer's length."""
+        model, seq_len = self.model, self.seq_len
+        self.widen_context()
+        if isinstance(model.family, FixedCanvas):
+            length = chosen or max(longest, model.family.answer_length or 0)
+            model.family = replace(model.family, answer_length=length, seq_len=seq_len)
 
     def encode(self, prompts: Sequence[Any]) -> list[list[int]]:
         """A tokenizer with no chat template gets the plain one for conversations, as in fine-tuning."""
@@ -160,6 +170,30 @@ def drafting(setup: Setup) -> tuple[Objective, Digest]:
     drafter = read_drafter(setup.resumed, target) if setup.resumed else new_drafter(target, data, options)
     configure(drafter.transformer, options)
     return Drafting(drafter, data, setup.spread), digest_of(prompts, held, fingerprint(target))
+
+
+def thinking(setup: Setup) -> tuple[Objective, Digest]:
+    options, model, (source, held_out) = setup.options, setup.model, setup.sources
+
+    def read(source: Source) -> list[Staged]:
+        rows = read_worked(source, with_steps=bool(options.curriculum))
+        prompts = setup.encode([row.prompt for row in rows])
+        stages = options.thought_count // options.thoughts_per_step + 1 if options.curriculum else 0
+        staged = [
+            Staged(prompt, model.tokenizer.encode_answers([*map(row.after, range(stages)), row.answer]))
+            for prompt, row in zip(prompts, rows, strict=True)
+        ]
+        longest, limit = [max(map(len, row.answers)) for row in staged], options.answer_length or setup.seq_len
+        sizes = [
+            len(p) + model.thinking_room + (n if n <= limit else setup.seq_len)
+            for p, n in zip(prompts, longest, strict=True)
+        ]
+        return setup.fitting(staged, sizes, source)
+
+    rows, held = read(source), read(held_out) if held_out else []
+    setup.settle_canvas(options.answer_length, max(len(answer) for row in rows for answer in row.answers))
+    objective = Rollout(model.muser, setup.listed(rows, held), options, options.steps, setup.spread)
+    return objective, digest_of(rows, held)
 
 
 def digest_of(*parts: object) -> Digest:

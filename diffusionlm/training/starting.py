@@ -15,7 +15,7 @@ from diffusionlm.families.embedding import Embedding, signal_table
 from diffusionlm.language_model import LanguageModel
 from diffusionlm.model.adapters import ADAPTER, Lora, add_adapters
 from diffusionlm.model.checkpoint import read_checkpoint
-from diffusionlm.model.config import PRESETS, LatentConfig, ModelSize, TransformerConfig
+from diffusionlm.model.config import PRESETS, LatentConfig, ModelSize, ThinkingConfig, TransformerConfig
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
 from diffusionlm.model.weights import read_tensors
@@ -38,6 +38,10 @@ def starting_model(options: TrainOptions, source: Source, resumed: Path | None, 
         if options.objective == "prm":
             model.family = Autoregressive(model.family.mask_id)
             model.transformer.add_score_head(options.labels)
+        if options.objective == "rollout":
+            temperature = options.final_thought_temperature or options.thought_temperature
+            thinking = ThinkingConfig(options.thoughts, options.thought_count, temperature, options.halting)
+            model.transformer.set_thinking(thinking)
     if rank := options.lora_rank:
         for name, weight in model.transformer.named_parameters():
             if weight.ndim < 2 or weight.dtype is not dtype or name.startswith("latent."):
@@ -67,6 +71,8 @@ def pretrained(options: TrainOptions, dtype: torch.dtype | None) -> LanguageMode
     model = LanguageModel.of(read_checkpoint(name, dtype, _CPU, options.family, options.block_size))
     if model.transformer.config.score_head:
         raise InputError(f"{name} is a reward model, and a run starts from a language model")
+    if model.transformer.config.thinking and options.objective != "rollout":
+        raise InputError(f"{name} thinks before it answers, and only the rollout objective trains through thoughts")
     family = options.family or model.family.name
     check_pairing(options, family)
     fixed = changed(options, {"noise_schedule", *EMBEDDING_ONLY} - {"importance_sampling"})
@@ -77,7 +83,7 @@ def pretrained(options: TrainOptions, dtype: torch.dtype | None) -> LanguageMode
 
 
 def _fresh(options: TrainOptions, size: ModelSize, source: Source) -> LanguageModel:
-    family = options.family or "block"
+    family = options.family or ("ar" if options.objective == "rollout" else "block")
     check_pairing(options, family)
     block_size = (options.block_size or DEFAULT_BLOCK_SIZE) if family == "block" else 1
     seq_len = options.seq_len or math.ceil(256 / block_size) * block_size

@@ -27,7 +27,7 @@ from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.pairings import check_objective
 from diffusionlm.training.post_training import preferences, rounds
 from diffusionlm.training.run_folder import RunFolder
-from diffusionlm.training.setup import Setup, drafting, likelihood
+from diffusionlm.training.setup import Setup, drafting, likelihood, thinking
 from diffusionlm.training.starting import configure, starting_model
 from diffusionlm_kernels.hardware import keep_freed_memory
 
@@ -53,7 +53,8 @@ class Trainer:
         transformer = self.model.transformer.to(accelerator.device)
         configure(transformer, replace(options, compile=False) if options.objective == "draft" else options)
         transformer.attention_backend(self.dtype, gradients=True)
-        build = {"nll": likelihood, "draft": drafting, "dpo": preferences}.get(options.objective_name, rounds)
+        builders = {"nll": likelihood, "draft": drafting, "dpo": preferences, "rollout": thinking}
+        build = builders.get(options.objective_name, rounds)
         setup = Setup(options, self.model, source, self.folder.latest, self.dtype, self.spread)
         self.objective, self.digest = build(setup)
         self.folder.check_data(self.digest)

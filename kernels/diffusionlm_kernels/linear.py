@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffusionlm_kernels import recurrence
 from diffusionlm_kernels.hardware import has_cpu_kernel
 
 if TYPE_CHECKING:
@@ -40,6 +41,9 @@ class Linear(nn.Linear):
             return (y if self.bias is None else y.add_(self.bias)).to(torch.float32 if self.wide else x.dtype)
         if torch.is_grad_enabled():
             self.packed = None  # fused optimisers change weights without counting a version
+            if not torch.compiler.is_compiling() and (shared := recurrence.current.get()):
+                y = shared.linear(x, self.weight)
+                return y if self.bias is None else y + self.bias.to(y.dtype)
         return F.linear(x, self.weight, self.bias)
 
     def pack(self) -> "PackedWeight":

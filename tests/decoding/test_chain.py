@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from diffusionlm import InputError
-from diffusionlm.decoding.chain import Chain
+from diffusionlm.decoding.chain import Chain, seeded_noise
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.families.embedding import Embedding
+from diffusionlm.families.prediction import Packing
 from diffusionlm.overlap import consensus
 
 SAMPLERS = ["ddim", "ddpm", "dpm_solver"]
@@ -30,7 +31,8 @@ def gaussian_chain(**options):
     family = Embedding(noise_schedule="cosine", loss="diffuseq")
     oracle = Gaussian(family=family, width=50, centre=CENTRE, signal_shares=family.signal_shares(50, 9))
     oracle.estimate = lambda output: output
-    return Chain(oracle, [torch.zeros(1, 50, dtype=torch.float64)], [400], [0], [1], SamplingOptions(**options))
+    packing, source = Packing([1], [400], torch.device("cpu")), torch.zeros(1, 50, dtype=torch.float64)
+    return Chain(oracle, packing, source, seeded_noise([400], 50, [0], [1]), SamplingOptions(**options))
 
 
 def test_solvers_follow_the_exact_flow_to_first_and_second_order():

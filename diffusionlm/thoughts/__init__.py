@@ -1,0 +1,1 @@
+"""Thoughts that gradients pass through."""
