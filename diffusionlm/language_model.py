@@ -138,17 +138,20 @@ class LanguageModel:
 
     def thinker(
         self,
-        thoughts: str = "hidden",
+        thoughts: str | None = None,
         *,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         hard: bool = False,
         tokens_per_step: int = 1,
         steps: int = 4,
     ) -> Thinker:
-        """For rollouts with gradients. The keywords are the fields of `ThinkingOptions`."""
+        """For rollouts with gradients, by `ThinkingOptions`. A model that thinks has its own kind as the default."""
+        if (own := self.transformer.config.thinking) and thoughts in (None, own.thoughts):
+            thoughts, temperature = own.thoughts, own.temperature if temperature is None else temperature
         options = ThinkingOptions(
-            thoughts=thoughts, temperature=temperature, hard=hard, tokens_per_step=tokens_per_step, steps=steps
+            thoughts or "hidden", 1.0 if temperature is None else temperature, hard, tokens_per_step, steps
         )
+        options.check_family(self.family.name)
         return Thinker(self.transformer, self.family, options)
 
     @property

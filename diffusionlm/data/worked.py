@@ -1,11 +1,13 @@
 """Prompts with answers, and the steps that lead to them."""
 
+import contextlib
+import json
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from diffusionlm.data.prompts import Question, read_questions
-from diffusionlm.data.records import as_texts
+from diffusionlm.data.records import as_text
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
 from diffusionlm.model.tokenizer import Messages
@@ -34,16 +36,16 @@ def read_worked(source: Source, with_steps: bool) -> list[Worked]:
         raise InputError(f"{source.name} holds no prompts with answers; name them with completion_column")
     if unanswered:
         log.warning("%s: skipped %d rows that have no answer", source.name, unanswered)
-    if with_steps and not any(row.steps for row in rows):
-        raise InputError(
-            f"{source.name} has no steps for a curriculum: no steps column, and no answer of several lines"
-        )
     return rows
 
 
 def _split(question: Question, answer: str) -> Worked:
     if (steps := question.row.get("steps")) not in (None, "", []):
-        return Worked(question.prompt, _lines("\n".join(as_texts(steps, question.place))), answer)
+        if isinstance(steps, str) and steps.startswith("["):  # a list in a cell
+            with contextlib.suppress(ValueError):
+                steps = json.loads(steps)
+        texts = [as_text(step, question.place) for step in (steps if isinstance(steps, list) else [steps])]
+        return Worked(question.prompt, texts if isinstance(steps, list) else _lines(texts[0]), answer)
     *lines, last = _lines(answer)
     return Worked(question.prompt, lines, last)
 

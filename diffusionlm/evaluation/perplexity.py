@@ -21,17 +21,15 @@ def perplexity(model: LanguageModel, source: Source, options: EvalOptions) -> Me
     seq_len, context = options.seq_len or model.default_seq_len, model.transformer.config.context
     if seq_len > context:
         raise InputError(f"seq_len ({seq_len}) is beyond the model's context of {context}")
+    seq_len = min(seq_len, context - model.thinking_room)
     corpus = tokenise(source, model.tokenizer, seq_len, options.limit)
-    thinks = model.thinking_room and corpus.pairs is not None  # plain text has no prompt to think about
-    if thinks:
-        seq_len = min(seq_len, context - model.thinking_room)
-        corpus = tokenise(source, model.tokenizer, seq_len, options.limit)
     examples = examples_of(corpus, seq_len)
     count = min(len(examples), options.limit or len(examples))
     parts, tokens = [], []
     for start in range(0, count, _EXAMPLES_HELD):
         batch = [examples.example(i) for i in range(start, min(start + _EXAMPLES_HELD, count))]
-        batch = model.muser.with_thoughts(batch) if thinks else batch
+        if corpus.pairs is not None:  # plain text has no prompt to think about
+            batch = model.muser.with_thoughts(batch)
         parts.append(log_likelihoods(model.transformer, family, batch, options.draws, options.seed))
         tokens += [example.answer_length for example in batch]
     estimates = np.concatenate(parts)

@@ -116,7 +116,7 @@ def _contenders(options: BenchOptions) -> list[Contender]:
     elif not model.family.exact:
         causal = replace(model, family=Autoregressive(model.family.mask_id))
         contenders.append(Contender(causal, "same weights", meaningful=False))
-    if options.transformers:
+    if options.transformers and not contenders[-1].model.thinking_room:  # it would answer with no thoughts
         last = contenders[-1]
         contenders.append(TransformersContender(last.model, last.setting, meaningful=last.meaningful))
     return contenders

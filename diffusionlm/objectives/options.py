@@ -8,9 +8,12 @@ from typing import Any
 
 from diffusionlm.decoding.options import SamplingOptions, parse_schedule
 from diffusionlm.errors import InputError
+from diffusionlm.model.config import ThinkingConfig
 from diffusionlm.options import changed, check_choice, check_range
 from diffusionlm.tasks.registry import TASKS
 from diffusionlm.thoughts.options import PATHWISE
+
+_THOUGHT_TEMPERATURES = "thought_temperature final_thought_temperature"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,16 +117,18 @@ class DraftOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ThoughtOptions:
-    thoughts: str = "hidden"
-    """For rollout, what a thought is: hidden, expected, gumbel, straight_through, hard_gumbel or reinmax."""
-    thought_count: int = 4
-    """For rollout: thoughts between a prompt and its answer. With halting, the most."""
-    thought_temperature: float = 1.0
-    """For rollout: the softmax's tau."""
+    thoughts: str | None = None
+    """For rollout, what a thought is: hidden, expected, gumbel, straight_through, hard_gumbel or reinmax. By default
+    the checkpoint's, or hidden."""
+    thought_count: int | None = None
+    """For rollout: thoughts between a prompt and its answer; with halting, the most. By default the checkpoint's,
+    or 4."""
+    thought_temperature: float | None = None
+    """For rollout: the softmax's tau. By default the checkpoint's, or 1."""
     final_thought_temperature: float | None = None
-    """Anneal it geometrically to this, over the first half of the run."""
-    halting: bool = False
-    """For rollout with ar: learn when to stop thinking."""
+    """Anneal it geometrically to this, from 1 by default, over the first half of the run."""
+    halting: bool | None = None
+    """For rollout with ar: learn when to stop thinking. By default the checkpoint's, or not."""
     halting_prior: float = 0.3
     """The rate of the geometric distribution that stopping times are drawn towards."""
     halting_weight: float = 0.01
@@ -135,23 +140,28 @@ class ThoughtOptions:
     """The thoughts that replace each of those steps."""
 
     def __post_init__(self) -> None:
-        check_choice("thoughts", self.thoughts, PATHWISE)
+        check_choice("thoughts", self.thoughts or "hidden", PATHWISE)
         check_range(self, "thought_count curriculum thoughts_per_step", 1)
-        reinmax = self.thoughts == "reinmax"
-        check_range(self, "thought_temperature final_thought_temperature", int(reinmax), above=not reinmax)
+        check_range(self, _THOUGHT_TEMPERATURES, 0, above=True)
         check_range(self, "halting_prior", 0, 0.99, above=True)
         check_range(self, "halting_weight", 0)
-        if self.thoughts == "hidden" and (idle := changed(self, ["thought_temperature", "final_thought_temperature"])):
+        if self.thoughts_per_step > 1 and not self.curriculum:
+            raise InputError("thoughts_per_step has no effect without curriculum")
+
+    def thinking(self, earlier: ThinkingConfig | None) -> ThinkingConfig:
+        """How the trained model will think, given how the one that it starts from does."""
+        earlier = earlier or ThinkingConfig("hidden", 4, 1.0, False)
+        kind, halting = self.thoughts or earlier.thoughts, earlier.halting if self.halting is None else self.halting
+        check_range(self, _THOUGHT_TEMPERATURES, int(kind == "reinmax"))
+        if kind == "hidden" and (idle := changed(self, _THOUGHT_TEMPERATURES.split())):
             raise InputError(f"{idle[0]} has no effect on hidden thoughts")
-        for option, needs in (
-            ("halting_prior", "halting"),
-            ("halting_weight", "halting"),
-            ("thoughts_per_step", "curriculum"),
-        ):
-            if changed(self, [option]) and not changed(self, [needs]):
-                raise InputError(f"{option} has no effect without {needs}")
-        if self.halting and self.curriculum:
+        if not halting and (idle := changed(self, ["halting_prior", "halting_weight"])):
+            raise InputError(f"{idle[0]} has no effect without halting")
+        if halting and self.curriculum:
             raise InputError("curriculum sets the number of thoughts, and halting learns it; choose one")
+        kept = earlier.temperature if kind == earlier.thoughts else 1.0
+        temperature = self.final_thought_temperature or self.thought_temperature or kept
+        return ThinkingConfig(kind, self.thought_count or earlier.count, temperature, halting)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,15 +43,16 @@ class Rollout(Objective):
         super().__init__()
         self.transformer, self.family, self.muser = muser.transformer, with_likelihood(muser.family), muser
         self.data, self.options, self.steps, self.spread, self.saved_state = data, options, steps, spread, {}
-        self.count, self.temperature = options.thought_count, options.thought_temperature
+        self.count, self.temperature = muser.config.count, muser.config.temperature
 
     def batch(self, step: int) -> Batch:
         """The optimiser restarts at each stage, as Coconut's does."""
         options, rows, rng = self.options, self.data.batch(step), np.random.default_rng([self.data.seed, step])
         last = len(rows[0].answers) - 1
         stage, within = divmod(step - 1, options.curriculum or math.inf)
-        self.count = options.thought_count if stage >= last else int(stage) * options.thoughts_per_step
-        self.temperature = annealed(options.thought_temperature, options.final_thought_temperature, step / self.steps)
+        self.count = self.muser.config.count if stage >= last else int(stage) * options.thoughts_per_step
+        if final := options.final_thought_temperature:
+            self.temperature = annealed(options.thought_temperature or 1.0, final, step / self.steps)
         answers, between = [row.answers[int(min(stage, last))] for row in rows], self.muser.placeholders(self.count)
         examples = [self._example(row.prompt + between, answer) for row, answer in zip(rows, answers, strict=True)]
         noised = self.family.training_noise([*map(self.family.filled, examples)], rng, NoiseSchedule())
@@ -66,7 +67,7 @@ class Rollout(Objective):
         context = thinker.start([item.prompt for item in items], streams)
         examples, mark = [item.noised.example for item in items], self.muser.mark
         answers = [example.tokens[example.prompt_length :].tolist() for example in examples]
-        if options.halting:
+        if self.muser.config.halting:
             steps = list(self.muser.ponder(thinker, context, self.count))
             losses = torch.stack([-thinker.log_likelihood(step.context, answers, mark) for step, _ in steps], 1)
             return ponder_loss(losses, steps[-1][1], options.halting_prior, options.halting_weight).sum()

@@ -52,13 +52,16 @@ class Exam:
     def score(self, edit: Edit | None = None) -> float:
         return _mean(self.agent.simulator.success(self.sit(edit)[0][:, -1], self.goal))
 
+    def loss(self) -> float:
+        return _mean(self.agent.simulator.loss(self.sit()[0][:, -1], self.goal))
+
 
 def final_exam(agent: Agent, options: ThinkingOptions, halting: bool) -> dict[str, Any]:
     exams = [Exam(agent, options, halting, TEST, length, _TEST_ROWS) for length in range(1, LONGEST + 1)]
     sat, simulator, exam = [exam.sit() for exam in exams], agent.simulator, exams[-1]
     scores = [_mean(simulator.success(states[:, -1], e.goal)) for e, (states, _) in zip(exams, sat, strict=True)]
     states = sat[-1][0]
-    found: dict[str, Any] = {"score": scores[-1], "loss": _mean(simulator.loss(states[:, -1], exam.goal))}
+    found: dict[str, Any] = {"score": scores[-1], "loss": exam.loss()}
     found |= {"score_by_length": scores} | swap_test(exam)
     if agent.arm.is_soft:
         found["hard_score"] = hard_score(exam)

@@ -44,7 +44,7 @@ def estimator(name: str) -> Arm:
 def measure_estimator(trial: Trial) -> Record:
     """On the thought head of a half-trained chain of thought. Both measures are relative to the exact gradient."""
     began, learner = time.process_time(), Learner(replace(trial, arm=ARMS["chain"]["cot"], budget=10**9))
-    while learner.validate(_LENGTH) < _PARTLY_LEARNT:
+    while learner.validation(_LENGTH).score() < _PARTLY_LEARNT:
         learner.update(_LENGTH)
     agent, rng = learner.agent, np.random.default_rng([trial.seed, 3])
     chains, weight, agent.arm = draw_chains(rng, _CHAINS, _LENGTH, _LENGTH), agent.transformer.head.weight, trial.arm

@@ -10,7 +10,7 @@ from diffusionlm.reasoning.arms import ARMS
 
 ESTIMATORS = ("hybrid", "expected", "gumbel", "straight_through", "hard_gumbel", "reinmax")
 _HALTING_ARMS = ("expected", "gumbel", "straight_through", "reinmax", "hidden")
-_BUDGETS = {"chain": 600_000, "driving": 600_000, "gradients": 16_384}
+_BUDGETS = {"chain": 600_000, "driving": 2_000_000, "gradients": 16_384}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +33,8 @@ class StudyOptions:
     halting: bool = False
     """For chain: learn when to stop thinking."""
     trajectories: int | None = None
-    """The most that a run trains on, counting every sample of a group. By default 600,000. For gradients, the
-    samples at each temperature, by default 16,384."""
+    """A run's budget, counting every sample of a group, and rounded up to a whole batch. By default 600,000 for chain
+    and 2,000,000 for driving. For gradients, the samples at each temperature, by default 16,384."""
     trials: int = 0
     """First try this many settings for each arm, on validation chains. The defaults were found that way."""
     processes: int | None = None

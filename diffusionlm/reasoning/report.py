@@ -19,8 +19,9 @@ _STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # t at 97.5%
 _ORDER = [*ARMS["chain"], *ESTIMATORS]
 _LEGEND = f"""Scores are percentages of 2,000 test chains of {LONGEST} links, where chance is 20. Intervals are 95%, by
 Student's t over seeds. "To 90%" is on validation chains; its median counts a seed that never got there as endless.
-Seconds are one core's. "Hard" makes each thought one symbol. "Swap" is how often the outcome follows another chain's
-thought that is put in halfway, and how often it stays with its own."""
+Trajectories, and their budget, are in thousands, and seconds are one core's. "Hard" makes each thought one symbol or,
+for hidden and diffuseq, one of 16 cluster centres. "Swap" is how often the outcome follows another chain's thought that
+is put in halfway, and how often it stays with its own."""
 
 
 def write_report(records: Sequence[Record], out: Path) -> None:
@@ -56,7 +57,7 @@ def _section(parts: tuple[str, ...], arms: ByArm, out: Path) -> Iterator[str]:
         yield from _table(["estimator", "temperature", "bias", "variance", "cosine"], rows)
         yield from figure("estimators", figures.estimators)
         return
-    headings = ["arm", "score", "each seed", "loss", "to 90%, thousands", "median", "seconds", "hard", "swap"]
+    headings = ["arm", "score", "each seed", "loss", "to 90%", "median", "seconds", "hard", "swap", "budget"]
     yield from _table(headings, [_row(arm, runs) for arm, runs in arms.items()])
     if parts[0] == "driving":
         yield f"\nA policy that ignores the chain has a loss of at least {BLIND_LOSS}."
@@ -90,6 +91,7 @@ def _row(arm: str, runs: Sequence[Record]) -> list[str]:
         median("seconds_to_goal", 1),
         " ".join(f"{100 * r['hard_score']:.0f}" for r in runs if "hard_score" in r),
         f"{percent('swap_follows')}, {percent('swap_keeps')}",
+        " ".join(dict.fromkeys(f"{r['budget'] / 1000:g}" for r in runs)),
     ]
 
 

@@ -13,10 +13,9 @@ from diffusionlm.reasoning.simulators import ANSWER
 from diffusionlm.tasks.chain import Chains
 from diffusionlm.thoughts.halting import ponder_loss
 from diffusionlm.thoughts.options import ThinkingOptions
-from diffusionlm.thoughts.thinker import Thoughts
 
 _ANSWER_BARRIER = 0.03  # without cross-entropy, nothing else would revive an answer that has died out
-_HALTING_PRIOR, _HALTING_WEIGHT = 0.3, 0.01
+_HALTING_PRIOR, _HALTING_WEIGHT = 0.2, 0.05
 
 
 def batch_loss(
@@ -74,7 +73,9 @@ def advantages(rewards: Tensor, scaled: bool) -> Tensor:
 
 def log_prob(arm: Arm, stages: Sequence[Stage], episode: Episode) -> Tensor:
     """Of all that each trajectory drew, up to a constant."""
-    total = _summed(stages, lambda thoughts: thoughts.log_probs)
+    rows = stages[-1].begun
+    parts = [F.pad(s.thoughts.log_probs[: s.begun].sum(1), (0, rows - s.begun)) for s in stages if s.thoughts]
+    total = torch.stack(parts).sum(0)
     if not arm.samples_actions:
         return total
     outputs, actions = torch.stack(episode.outputs), torch.stack(episode.actions)
@@ -99,9 +100,3 @@ def _bonus(arm: Arm, stages: Sequence[Stage]) -> Tensor:
     p = log_p.exp()
     each = arm.barrier * log_p.mean(1) - arm.entropy * (p * log_p).sum(1)
     return each.sum() / stages[-1].begun - arm.usage * (p.mean(0) * (p.mean(0) + 1e-9).log()).sum()
-
-
-def _summed(stages: Sequence[Stage], measure: Callable[[Thoughts], Tensor]) -> Tensor:
-    rows = stages[-1].begun
-    parts = [F.pad(measure(s.thoughts)[: s.begun].sum(1), (0, rows - s.begun)) for s in stages if s.thoughts]
-    return torch.stack(parts).sum(0)

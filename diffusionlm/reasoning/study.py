@@ -2,14 +2,15 @@
 
 import json
 import logging
-import multiprocessing
 import os
 import threading
+import time
 from collections.abc import Iterator
 from concurrent import futures
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import loky
 import torch
 from filelock import FileLock, Timeout
 
@@ -90,7 +91,8 @@ def _trials(options: StudyOptions, tuning: Ledger) -> Iterator[Trial]:
 def _run(options: StudyOptions, results: Ledger, tuning: Ledger) -> None:
     work = measure_estimator if options.name == "gradients" else run_trial
     processes, running = options.processes or torch.get_num_threads(), dict[futures.Future[Record], Trial]()
-    with futures.ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_worker) as pool:
+    # Unlike the standard library's, loky's workers do not run the user's script again.
+    with loky.ProcessPoolExecutor(processes, initializer=_start_worker, initargs=(os.getpid(),)) as pool:
         while True:
             waiting = [t for t in _trials(options, tuning) if t not in running.values() and not results.find(t)]
             waiting.sort(key=lambda trial: (not trial.cutoff, trial.seed))
@@ -104,13 +106,13 @@ def _run(options: StudyOptions, results: Ledger, tuning: Ledger) -> None:
                 log.info("%s%s", "Tuning " * bool(trial.cutoff), summary.format(**record))
 
 
-def _start_worker() -> None:
+def _start_worker(parent: int) -> None:
     """One thread, so that a result does not depend on the number of cores; and never outlive the study."""
 
     def follow_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
     torch.set_num_threads(1)

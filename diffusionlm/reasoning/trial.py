@@ -88,8 +88,8 @@ class Learner:
         self.trajectories += len(chains) * arm.group
         self.seconds += time.process_time() - began
 
-    def validate(self, length: int) -> float:
-        return Exam(self.agent, self.options, self.trial.condition.halting, VALIDATION, length, 400).score()
+    def validation(self, length: int) -> Exam:
+        return Exam(self.agent, self.options, self.trial.condition.halting, VALIDATION, length, 400)
 
     def learn(self) -> Record:
         curve, reached, due, tuning = [], None, 0, self.trial.cutoff is not None
@@ -98,8 +98,8 @@ class Learner:
             if self.trajectories < min(due, self.cooling[1]):
                 continue
             due = max(self.trajectories + 1000, int(1.04 * self.trajectories))
-            score = self.validate(length)
-            longest = score if length == LONGEST else self.validate(LONGEST)
+            score = self.validation(length).score()
+            longest = score if length == LONGEST else self.validation(LONGEST).score()
             curve.append([self.trajectories, round(self.seconds, 2), round(longest, 4)])
             if longest >= GOAL and not reached:
                 reached, self.level = curve[-1], len(_LEVELS) - 1
@@ -122,5 +122,8 @@ def run_trial(trial: Trial) -> Record:
     if trial.cutoff is None:
         scores = final_exam(learner.agent, learner.options, trial.condition.halting)
     else:
-        scores = {"score": float(np.mean([learner.validate(length) for length in _LEVELS])), "curve": []}
+        # Nothing parks until late in learning, so a drive that falls short is judged by its loss.
+        exams = map(learner.validation, _LEVELS)
+        marks = [math.exp(-exam.loss()) if trial.condition.scene else exam.score() for exam in exams]
+        scores = {"score": float(np.mean(marks)), "curve": []}
     return trial.identity | {"score": None} | learnt | scores

@@ -53,7 +53,9 @@ class Context:
 
     def sealed(self, embeddings: Tensor) -> "Context":
         """A fresh start from these alone: nothing that was read before can be seen."""
-        return replace(self, pending=embeddings, padding=np.zeros(1, np.int64), past=(), cached=0)
+        return replace(
+            self, pending=embeddings.to(self.pending.dtype), padding=np.zeros(1, np.int64), past=(), cached=0
+        )
 
     def split_streams(self, count: int) -> tuple[Tensor | None, "Context"]:
         """[rows, count] new random streams, and the context with its own moved on."""
@@ -68,7 +70,7 @@ class Context:
             return self._latent_states(count), self
         rows, columns = np.divmod(np.arange(self.rows * count), count)
         ends = self.columns - self.padding
-        states, context = self.read(rows, columns + self.columns - count, ends, ends)
+        states, context = self.read(rows, columns + self.columns - count, ends - 1, ends)  # ar reads the last again
         return states.view(self.rows, count, -1), context
 
     def read(self, rows: Ints, columns: Ints, known: Ints, ends: Ints) -> tuple[Tensor, "Context"]:
@@ -92,7 +94,7 @@ class Context:
             )
         pairs = set(zip(*(x.tolist() for x in np.broadcast_arrays(self.padding, known)), strict=True))
         final = min(end, *(pad + family.final_end(position) for pad, position in pairs)) - self.cached
-        if final <= 0 or not known.any():
+        if final <= 0:
             return states, self
         keys = keys if final == width else [(k[:, :, :final], v[:, :, :final]) for k, v in keys]
         return states, replace(

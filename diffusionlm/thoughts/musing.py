@@ -13,11 +13,12 @@ from diffusionlm.decoding.row import Musing, Row
 from diffusionlm.errors import InputError
 from diffusionlm.families.base import Example, Family
 from diffusionlm.model.cache import KVCache
+from diffusionlm.model.config import ThinkingConfig
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
 from diffusionlm.thoughts.context import Context
 from diffusionlm.thoughts.halting import stopping_steps
-from diffusionlm.thoughts.options import ThinkingOptions
+from diffusionlm.thoughts.options import SOFT, ThinkingOptions
 from diffusionlm.thoughts.thinker import Thinker, Thoughts
 
 
@@ -28,6 +29,11 @@ class Muser:
     tokenizer: Tokenizer
 
     @property
+    def config(self) -> ThinkingConfig:
+        assert self.transformer.config.thinking is not None
+        return self.transformer.config.thinking
+
+    @property
     def mark(self) -> int:
         """It ends the thoughts. Without it, one distribution would be both the next thought and the answer's start."""
         return (self.tokenizer.encode(["\n"])[0] or [self.tokenizer.start_id])[-1]
@@ -36,8 +42,7 @@ class Muser:
         return [*range(-1, -1 - count, -1), self.mark]
 
     def thinker(self, temperature: float | None = None, hard: bool = False) -> Thinker:
-        config = self.transformer.config.thinking
-        assert config is not None
+        config = self.config
         options = ThinkingOptions(thoughts=config.thoughts, temperature=temperature or config.temperature, hard=hard)
         return Thinker(self.transformer, self.family, options)
 
@@ -54,8 +59,7 @@ class Muser:
     @torch.inference_mode()
     def muse(self, prompts: Sequence[list[int]], batch_size: int = 16, hard: bool = False) -> list[Musing]:
         """With no noise, so a prompt always has the same thoughts."""
-        config, thinker, found = self.transformer.config.thinking, self.thinker(hard=hard), {}
-        assert config is not None
+        config, thinker, found = self.config, self.thinker(hard=hard), {}
         distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len)
         for start in range(0, len(distinct), batch_size):
             batch = distinct[start : start + batch_size]
@@ -90,11 +94,11 @@ class ThinkingEngine(Engine):
         if self.options.draft is not None:
             raise InputError("draft cannot be used with a model that thinks")
         self.muser, self.replayer = Muser(transformer, canvas.family, canvas.tokenizer), None
+        if self.options.hard_thoughts and self.muser.config.thoughts not in SOFT:
+            raise InputError(f"hard_thoughts has no effect on {self.muser.config.thoughts} thoughts, which are tokens")
 
     def rows(self, prompts: Sequence[list[int]]) -> Iterator[Row]:
-        options, config = self.options, self.transformer.config.thinking
-        assert config is not None
-        longest = self.muser.placeholders(config.count)
+        options, longest = self.options, self.muser.placeholders(self.muser.config.count)
         self.canvas.check([prompt + longest for prompt in prompts])
         musings = self.muser.muse(prompts, options.batch_size, options.hard_thoughts)
         for row in self.canvas.rows([musing.prompt for musing in musings]):

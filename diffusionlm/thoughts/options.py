@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 
-from diffusionlm.options import check_choice, check_range
+from diffusionlm.errors import InputError
+from diffusionlm.options import changed, check_choice, check_range
 
 SOFT = ("hidden", "expected", "gumbel")
 PATHWISE = (*SOFT, "straight_through", "hard_gumbel", "reinmax")
 
 
-def annealed(start: float, end: float | None, progress: float) -> float:
+def annealed(start: float, end: float, progress: float) -> float:
     """Geometric, over the first half of a run, so that the second half trains at the temperature that is kept."""
-    return start * ((end or start) / start) ** min(1, 2 * progress)
+    return start * (end / start) ** min(1, 2 * progress)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ThinkingOptions:
     thoughts: str = "hidden"
     """hidden, expected, gumbel, straight_through, hard_gumbel or reinmax; or sampled, which passes no gradient."""
@@ -32,3 +33,13 @@ class ThinkingOptions:
         check_range(self, "tokens_per_step steps", 1)
         if self.thoughts == "reinmax":
             check_range(self, "temperature", 1)
+
+    def check_family(self, family: str) -> None:
+        """Refuse the options that would do nothing."""
+        unused = {"ar": ["tokens_per_step", "steps"], "embedding": ["thoughts", "tokens_per_step"]}.get(
+            family, ["steps"]
+        )
+        if refused := changed(self, unused):
+            raise InputError(f"{refused[0]} cannot be used with a model of the {family} family")
+        if self.thoughts in ("hidden", "sampled") and changed(self, ["temperature"]):
+            raise InputError(f"temperature has no effect on {self.thoughts} thoughts")

@@ -69,6 +69,8 @@ class Thinker:
         self.transformer, self.family, self.options = transformer, family, options
         self.predictor = Predictor(transformer, family) if isinstance(family, Embedding) else None
         self.table = self.predictor.table if self.predictor else transformer.table
+        self.width = self.table.shape[1]
+        """Of the embeddings that it reads."""
         self._recurrence, self._columns = Recurrence(), self.table.T
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -83,25 +85,28 @@ class Thinker:
         if not len(prompts) or not all(map(len, prompts[:1] if isinstance(prompts, Tensor) else prompts)):
             raise InputError("thinking needs at least one prompt, and a token or embedding in each")
         if not isinstance(prompts, Tensor):
+            if any(isinstance(prompt, str) for prompt in prompts):
+                raise InputError("prompts must be token ids or embeddings; lm.encode turns text into ids")
             lengths = np.array([len(prompt) for prompt in prompts])
             rows = [torch.as_tensor(prompt, device=device) for prompt in prompts]
             if any(row.is_floating_point() for row in rows):
                 rows = [row if row.is_floating_point() else self.embed(row) for row in rows]
             prompts, padding = pad_sequence(rows, True, padding_side="left"), lengths.max() - lengths
         embeddings = prompts.to(self.table) if prompts.is_floating_point() else self.embed(prompts.to(device))
-        if embeddings.ndim != 3 or embeddings.shape[2] != self.table.shape[1]:
-            raise InputError(f"prompts must be [rows, tokens, {self.table.shape[1]}], not {list(embeddings.shape)}")
+        if embeddings.ndim != 3 or embeddings.shape[2] != self.width:
+            raise InputError(f"prompts must be [rows, tokens, {self.width}], not {list(embeddings.shape)}")
         if isinstance(seed, numbers.Integral):
             seed = substreams(torch.tensor([stream_key(int(seed))], device=device), len(embeddings))[0]
-        assert not isinstance(seed, int)
-        return Context(self.transformer, self.family, self._recurrence, embeddings, padding, seed)
+        streams = None if seed is None else torch.as_tensor(seed, device=device)
+        return Context(self.transformer, self.family, self._recurrence, embeddings, padding, streams)
 
     def think(self, context: Context, count: int = 1, given: Tensor | None = None) -> Thoughts:
         """Write `count` thoughts. With `given` [rows, count], those tokens are written, so that they can be scored."""
         if count < 1:
             raise InputError(f"count must be at least 1, not {count}")
-        if (end := context.columns - context.padding.min() + count) > self.transformer.config.context:
-            raise InputError(f"that takes {end} positions; the model's context is {self.transformer.config.context}")
+        if self.predictor and given is not None:
+            raise InputError("the embedding family draws no tokens, so none can be given")
+        self._check_room(context, count)
         streams, context = context.split_streams(count + 1)
         if self.predictor:
             return self._denoise(self.predictor, context, count, streams)
@@ -115,6 +120,7 @@ class Thinker:
             raise InputError(f"each of the {context.rows} rows needs an answer of at least one token")
         device, opening = self.table.device, [] if mark is None else [mark]
         tokens = pad_sequence([torch.tensor([*opening, *answer]) for answer in answers], batch_first=True).to(device)
+        self._check_room(context, np.array([len(opening) + len(answer) for answer in answers]))
         rows, slots = (np.arange(tokens.shape[1]) < np.array([[len(answer)] for answer in answers])).nonzero()
         first, context = context.columns + len(opening) - 1, context.append(self.embed(tokens[:, :-1]))
         ends = context.columns - context.padding
@@ -132,13 +138,17 @@ class Thinker:
             logits[:, self.family.mask_id] = _NEVER
         return logits
 
+    def _check_room(self, context: Context, counts: int | Ints) -> None:
+        if (end := (context.columns - context.padding + counts).max()) > self.transformer.config.context:
+            raise InputError(f"that takes {end} positions; the model's context is {self.transformer.config.context}")
+
     def _reveal(self, context: Context, count: int, streams: Tensor | None, given: Tensor | None) -> Thoughts:
         family, device, first = self.family, self.table.device, context.columns
         starts = first - context.padding
         ends = np.array([family.canvas_end(start, start + count) for start in starts.tolist()])
         spare = int((ends - starts).max()) - count
         mask = self.table.new_zeros(()) if family.exact else self.table[family.mask_id]
-        context = context.append(mask.expand(context.rows, count + spare, self.table.shape[1]))
+        context = context.append(mask.expand(context.rows, count + spare, self.width))
         schedule, cells, parts = self._schedule(starts, count, streams), [], []
         for step in range(schedule.max() + 1):
             rows, slots = np.broadcast_to(schedule == step, (context.rows, count)).nonzero()

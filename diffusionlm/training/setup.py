@@ -14,7 +14,7 @@ from diffusionlm.data.corpus import Corpus, tokenise
 from diffusionlm.data.examples import STREAM_CHUNK, Listed, TrainingData, examples_of
 from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
-from diffusionlm.data.worked import read_worked
+from diffusionlm.data.worked import Worked, read_worked
 from diffusionlm.errors import InputError
 from diffusionlm.families.base import FixedCanvas, with_likelihood
 from diffusionlm.families.block import Block
@@ -174,23 +174,25 @@ def drafting(setup: Setup) -> tuple[Objective, Digest]:
 
 def thinking(setup: Setup) -> tuple[Objective, Digest]:
     options, model, (source, held_out) = setup.options, setup.model, setup.sources
+    stages = model.muser.config.count // options.thoughts_per_step + 1 if options.curriculum else 0
+    if options.steps <= (before := stages * (options.curriculum or 0)):
+        raise InputError(f"the curriculum's last stage begins after {before} updates, so steps must be more than that")
 
-    def read(source: Source) -> list[Staged]:
-        rows = read_worked(source, with_steps=bool(options.curriculum))
-        prompts = setup.encode([row.prompt for row in rows])
-        stages = options.thought_count // options.thoughts_per_step + 1 if options.curriculum else 0
+    def encoded(rows: list[Worked], source: Source) -> list[Staged]:
         staged = [
             Staged(prompt, model.tokenizer.encode_answers([*map(row.after, range(stages)), row.answer]))
-            for prompt, row in zip(prompts, rows, strict=True)
+            for prompt, row in zip(setup.encode([row.prompt for row in rows]), rows, strict=True)
         ]
-        longest, limit = [max(map(len, row.answers)) for row in staged], options.answer_length or setup.seq_len
-        sizes = [
-            len(p) + model.thinking_room + (n if n <= limit else setup.seq_len)
-            for p, n in zip(prompts, longest, strict=True)
-        ]
+        longest = [max(map(len, row.answers)) for row in staged]
+        if options.answer_length and max(longest) > options.answer_length:
+            raise InputError(f"{source.name} has an answer of {max(longest)} tokens, more than answer_length")
+        sizes = [len(row.prompt) + model.thinking_room + n for row, n in zip(staged, longest, strict=True)]
         return setup.fitting(staged, sizes, source)
 
-    rows, held = read(source), read(held_out) if held_out else []
+    worked = read_worked(source, with_steps=bool(stages))
+    if stages and not any(row.steps for row in worked):
+        raise InputError(f"{source.name} has no steps for a curriculum: no steps column, and no answer of two lines")
+    rows, held = encoded(worked, source), encoded(read_worked(held_out, bool(stages)), held_out) if held_out else []
     setup.settle_canvas(options.answer_length, max(len(answer) for row in rows for answer in row.answers))
     objective = Rollout(model.muser, setup.listed(rows, held), options, options.steps, setup.spread)
     return objective, digest_of(rows, held)

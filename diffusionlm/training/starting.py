@@ -15,7 +15,7 @@ from diffusionlm.families.embedding import Embedding, signal_table
 from diffusionlm.language_model import LanguageModel
 from diffusionlm.model.adapters import ADAPTER, Lora, add_adapters
 from diffusionlm.model.checkpoint import read_checkpoint
-from diffusionlm.model.config import PRESETS, LatentConfig, ModelSize, ThinkingConfig, TransformerConfig
+from diffusionlm.model.config import PRESETS, LatentConfig, ModelSize, TransformerConfig
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer
 from diffusionlm.model.weights import read_tensors
@@ -39,9 +39,7 @@ def starting_model(options: TrainOptions, source: Source, resumed: Path | None, 
             model.family = Autoregressive(model.family.mask_id)
             model.transformer.add_score_head(options.labels)
         if options.objective == "rollout":
-            temperature = options.final_thought_temperature or options.thought_temperature
-            thinking = ThinkingConfig(options.thoughts, options.thought_count, temperature, options.halting)
-            model.transformer.set_thinking(thinking)
+            model.transformer.set_thinking(options.thinking(model.transformer.config.thinking))
     if rank := options.lora_rank:
         for name, weight in model.transformer.named_parameters():
             if weight.ndim < 2 or weight.dtype is not dtype or name.startswith("latent."):

@@ -22,7 +22,7 @@ def _share_small_weights(monkeypatch):
 
 
 def last_state(model, kind, prompts=PROMPTS, seed=3, **options):
-    thinker = model.thinker(kind, **options)
+    thinker = model.thinker(None if model.family.name == "embedding" else kind, **options)
     return thinker.think(thinker.start(prompts, seed), 5).context.states()[0]
 
 
@@ -33,7 +33,8 @@ def gradients(model, loss):
 @pytest.mark.parametrize(("family", "shift", "kind"), [*SMOOTH, ("embedding", None, "hidden")])
 def test_gradients_match_finite_differences(make_model, check_slopes, family, shift, kind):
     model = make_model(family, dtype=torch.float64, shift=shift)
-    options = {"temperature": 0.7, "tokens_per_step": 2, "steps": 3}
+    options = {"ar": {}, "embedding": {"steps": 3}}.get(family, {"tokens_per_step": 2})
+    options |= {} if kind == "hidden" else {"temperature": 0.7}
     check_slopes(lambda: last_state(model, kind, **options).sin().sum(), list(model.transformer.parameters()))
 
 
@@ -131,6 +132,15 @@ def test_a_backward_pass_that_stops_at_the_input_leaves_nothing_behind(make_mode
     torch.testing.assert_close(gradients(model, loss), expected)
 
 
+@pytest.mark.parametrize("family", ["ar", "masked", "block", "embedding"])
+def test_looking_at_the_states_or_sealing_changes_no_thought(make_model, family):
+    thinker = make_model(family, dtype=torch.float64).thinker()
+    context = thinker.start(PROMPTS)
+    torch.testing.assert_close(*(thinker.think(c, 2).embeddings for c in (context, context.states()[1])))
+    scene = torch.ones(3, 2, thinker.width)
+    torch.testing.assert_close(*(thinker.think(c, 2).embeddings for c in (thinker.start(scene), context.sealed(scene))))
+
+
 def test_one_hot_thoughts_are_drawn_from_the_model_at_any_temperature(make_model):
     thinker = make_model("ar").thinker("straight_through", temperature=5)
     with torch.no_grad():
@@ -162,6 +172,10 @@ def test_the_reveal_order_is_random_within_blocks_and_ignores_the_weights(make_m
     [
         (lambda lm: lm.thinker("soft"), "thoughts must be one of"),
         (lambda lm: lm.thinker("reinmax", temperature=0.5), "at least 1"),
+        (lambda lm: lm.thinker(temperature=2), "no effect on hidden"),
+        (lambda lm: lm.thinker(tokens_per_step=2), "the ar family"),
+        (lambda lm: lm.thinker().start(["hi"]), "lm.encode"),
+        (lambda lm: lm.thinker().log_likelihood(lm.thinker().start([[1]]), [[1] * 64]), "context is 64"),
         (lambda lm: lm.thinker().start([[1], []]), "a token or embedding in each"),
         (lambda lm: lm.thinker().start(torch.zeros(2, 3, 7)), r"\[rows, tokens, 32\]"),
         (lambda lm: lm.thinker().think(lm.thinker().start([[1]]), 64), "context is 64"),

@@ -6,6 +6,10 @@ import torch
 import diffusionlm
 from diffusionlm import InputError
 from diffusionlm.cli.main import main
+from diffusionlm.data.options import SourceOptions
+from diffusionlm.data.source import Source
+from diffusionlm.data.worked import read_worked
+from diffusionlm.model.config import ThinkingConfig
 from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.trainer import Trainer
 
@@ -121,6 +125,33 @@ def test_steps_can_be_the_lines_of_an_answer(think, metrics):
     assert [line["thoughts"] for line in metrics(folder)] == [0, 1, 2, 2]
 
 
+@pytest.mark.parametrize("cell", ['"[""a b"", 7]"', '"a b\n7"'])
+def test_a_cell_holds_steps_as_a_list_or_as_lines(tmp_path, cell):
+    (path := tmp_path / "rows.csv").write_text(f"Question,Steps,Answer\nq,{cell},007\nunanswered,,\n")
+    assert read_worked(Source(path, SourceOptions()), with_steps=True) == [("q", ["a b", "7"], "007")]
+
+
+def test_held_out_rows_need_no_steps(think, worked, pairs_file, metrics):
+    assert (
+        metrics(think(data=worked, validation_data=pairs_file, curriculum=1, thought_count=1))[-1]["validation_loss"]
+        > 0
+    )
+
+
+def test_training_further_keeps_the_way_of_thinking(think):
+    first = think("first", thoughts="gumbel", thought_count=3, final_thought_temperature=0.5, halting=True)
+    lm = diffusionlm.load(think(model=first))
+    assert lm.transformer.config.thinking == ThinkingConfig("gumbel", 3, 0.5, True)
+    assert (lm.thinker().options.thoughts, lm.thinker().options.temperature) == ("gumbel", 0.5)
+    changed = diffusionlm.load(think("changed", model=first, thoughts="reinmax", halting=False))
+    assert changed.transformer.config.thinking == ThinkingConfig("reinmax", 3, 1.0, False)
+
+
+def test_bench_leaves_out_transformers_which_cannot_think(think):
+    results = diffusionlm.bench(model=think(), batch_sizes=[1], new_tokens=[2], repeats=1)
+    assert {result["engine"] for result in results} == {"diffusionlm"}
+
+
 def test_adapters_learn_to_halt(think, saved):
     lm = diffusionlm.load(think(model=saved / "ar", lora_rank=2, halting=True), dtype="float32")
     assert lm.transformer.halt.weight.any() and lm.generate("The", max_new_tokens=2)[0].thoughts
@@ -144,7 +175,9 @@ def test_what_would_drop_the_thoughts_is_refused(think, run, saved, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"curriculum": 2}, "no steps for a curriculum"),
+        ({"curriculum": 1, "thought_count": 1}, "no steps for a curriculum"),
+        ({"curriculum": 2}, "begins after 10 updates"),
+        ({"family": "masked", "answer_length": 2}, "more than answer_length"),
         ({"family": "block", "halting": True}, "halting cannot be used"),
         ({"family": "embedding"}, "embedding family"),
         ({"thought_temperature": 2.0}, "no effect on hidden"),
