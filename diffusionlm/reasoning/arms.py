@@ -52,18 +52,24 @@ class Arm:
 _CHAIN = {
     "none": Arm("none"),
     "pause": Arm("pause"),
-    "cot": Arm("sampled", "supervised", batch=128),
+    "cot": Arm("sampled", "supervised", lr=0.016, weight_decay=0.3, batch=64),
     "dpo": Arm("sampled", "dpo", lr=0.008, batch=1024, barrier=0.03, group=4),
     "grpo": Arm("sampled", "grpo", lr=0.008, batch=1024, barrier=0.03, group=4),
-    "hybrid": Arm("sampled", "hybrid", lr=0.008, batch=512, bounded=True, barrier=0.03, group=4),
-    "expected": Arm("expected", batch=128),
-    "gumbel": Arm("gumbel", usage=0.3, annealing=0.5),
-    "straight_through": Arm("straight_through", temperature=2.0, barrier=0.003, usage=0.3),
-    "reinmax": Arm("reinmax", bounded=True, barrier=0.003, usage=0.3),
-    "hidden": Arm("hidden", batch=128),
-    "diffuseq": Arm("hidden", family="embedding", batch=128),
+    "hybrid": Arm(
+        "sampled", "hybrid", weight_decay=0.3, symbols=32, bounded=True, entropy=0.03, barrier=0.03, usage=0.3, group=4
+    ),
+    "expected": Arm("expected", lr=0.002, batch=128, temperature=2.0, barrier=0.001, usage=0.3),
+    "gumbel": Arm("gumbel", lr=0.002, temperature=4.0, usage=0.3),
+    "straight_through": Arm("straight_through", barrier=0.001, usage=0.3),
+    "reinmax": Arm("reinmax", weight_decay=0.3, symbols=32, bounded=True, barrier=0.003, usage=0.3),
+    "hidden": Arm("hidden", weight_decay=0.3, batch=64),
+    "diffuseq": Arm("hidden", family="embedding", lr=0.002, batch=64),
     "masked": Arm("straight_through", family="masked", temperature=2.0, barrier=0.003, usage=0.3),
-    "block": Arm("straight_through", family="block", temperature=2.0, barrier=0.003, usage=0.3),
+    "block": Arm(
+        "straight_through", family="block", lr=0.008, weight_decay=0.0, temperature=2.0, barrier=0.003, usage=0.3
+    ),
 }
-_DRIVING = {name: replace(arm, noise=0.3) if arm.samples_actions else arm for name, arm in _CHAIN.items()}
+_DRIVING = _CHAIN | {
+    name: replace(_CHAIN[name], bounded=True, barrier=0.003, usage=1.0, group=8, noise=0.5) for name in ("dpo", "grpo")
+}
 ARMS = {"chain": _CHAIN, "driving": _DRIVING}

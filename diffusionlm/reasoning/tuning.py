@@ -35,7 +35,7 @@ def choices(arm: Arm, study: str) -> dict[str, Sequence[Any]]:
         space["group"] = (2, 4, 8, 16)
         space |= {"beta": (0.03, 0.1, 0.3, 1.0)} if arm.rule == "dpo" else {"scaled": (False, True)}
     if arm.samples_actions:
-        space["noise"] = (0.0, 1.0, 2.0) if study == "chain" else (0.05, 0.1, 0.2, 0.3, 0.5)
+        space["noise"] = (0.0, 1.0, 2.0) if study == "chain" else (0.1, 0.2, 0.3, 0.5, 0.8)
     return space
 
 
