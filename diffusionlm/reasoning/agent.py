@@ -40,7 +40,6 @@ class Stage:
 
     context: Context
     """What an action can see."""
-    thought: Tensor
     begun: int
     """How many rows, from the first, have begun."""
     thoughts: Thoughts | None
@@ -125,7 +124,7 @@ class Agent(nn.Module):
             if edit and slots:
                 thought = edit(step, thought)
             context = context.sealed(thought) if self.sealed else context.append(thought[:, :slots])
-            yield Stage(context, thought, begun, thoughts)
+            yield Stage(context, begun, thoughts)
 
     def act(self, context: Context, state: Tensor, explore: Callable[[int, Tensor], Tensor] | None = None) -> Episode:
         """`explore` turns a decision's output into the action that is taken. No gradient then enters the simulator."""

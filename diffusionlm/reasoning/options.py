@@ -36,7 +36,7 @@ class StudyOptions:
     """A run's budget, counting every sample of a group, and rounded up to a whole batch. By default 600,000 for chain
     and 2,000,000 for driving. For gradients, the samples at each temperature, by default 16,384."""
     trials: int = 0
-    """First try this many settings for each arm, on validation chains. The defaults were found that way."""
+    """First try this many settings for each arm, on validation chains. The chain's defaults were found that way."""
     processes: int | None = None
     """Runs at a time, with a thread each. By default one for each core."""
 

@@ -9,7 +9,7 @@ import pytest
 import diffusionlm
 
 RUNS = sorted(path.parent for path in Path(__file__).parent.glob("1/*/run.json"))
-SECOND = Path(__file__).parent / "2"
+LATER = {"2": ["shifted", "dpo", "grpo", "rpo", "prm", "ppo", "draft"], "3": ["halting", "curriculum"]}
 
 
 def test_every_family_is_kept():
@@ -32,10 +32,10 @@ def test_a_released_run_opens_and_continues(run, tmp_path):
     assert losses[5] == pytest.approx(expected["loss_at_6"], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["shifted", "dpo", "grpo", "rpo", "prm", "ppo", "draft"])
-def test_a_run_in_format_2_opens_and_continues(name, tmp_path, monkeypatch):
-    """`grpo` has adapters, and each run with rounds stopped in the middle of one."""
-    monkeypatch.chdir(shutil.copytree(SECOND, tmp_path / "runs"))
+@pytest.mark.parametrize(("version", "name"), [(version, name) for version in LATER for name in LATER[version]])
+def test_a_run_in_a_later_format_opens_and_continues(version, name, tmp_path, monkeypatch):
+    """`grpo` and `halting` have adapters, and each run with rounds stopped in the middle of one."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / version, tmp_path / "runs"))
     expected = json.loads(Path("expected.json").read_text())[name]
     if name == "prm":
         [found] = diffusionlm.load_verifier(name, dtype="float32").step_scores("5+6=", "1\n1")

@@ -66,6 +66,7 @@ def test_a_one_hot_rollout_is_ordinary_decoding(make_model, family, shift, kind)
     thoughts = thinker.think(thinker.start(PROMPTS), 7)
     assert thoughts.tokens.tolist() == [out.token_ids for out in decoded]
     torch.testing.assert_close(thoughts.log_probs, torch.tensor([out.log_probs for out in decoded]))
+    torch.testing.assert_close(thoughts.entropy, torch.distributions.Categorical(logits=thoughts.logits).entropy())
     assert torch.equal(thoughts.embeddings, thinker.embed(thoughts.tokens))
 
 
