@@ -61,13 +61,11 @@ _CHAIN = {
     "expected": Arm("expected", lr=0.002, batch=128, temperature=2.0, barrier=0.001, usage=0.3),
     "gumbel": Arm("gumbel", lr=0.002, temperature=4.0, usage=0.3),
     "straight_through": Arm("straight_through", barrier=0.001, usage=0.3),
-    "reinmax": Arm("reinmax", weight_decay=0.3, symbols=32, bounded=True, barrier=0.003, usage=0.3),
+    "reinmax": Arm("reinmax", lr=0.002, symbols=32, temperature=2.0, barrier=0.001, usage=0.3),
     "hidden": Arm("hidden", weight_decay=0.3, batch=64),
     "diffuseq": Arm("hidden", family="embedding", lr=0.002, batch=64),
     "masked": Arm("straight_through", family="masked", temperature=2.0, barrier=0.003, usage=0.3),
-    "block": Arm(
-        "straight_through", family="block", lr=0.008, weight_decay=0.0, temperature=2.0, barrier=0.003, usage=0.3
-    ),
+    "block": Arm("straight_through", family="block", temperature=2.0, barrier=0.003, usage=0.3),
 }
 _DRIVING = _CHAIN | {
     name: replace(_CHAIN[name], bounded=True, barrier=0.003, usage=1.0, group=8, noise=0.5) for name in ("dpo", "grpo")
