@@ -24,7 +24,7 @@ def test_the_canvas_does_not_give_the_length_away(objective, tmp_path, options, 
     path.write_text("\n".join(json.dumps({"prompt": "12", "completion": "3" * n}) for n in (1, 2, 5, 7)))
     made = objective(path, noise_range=(1, 1), **options)
     shown = []
-    made.transformer.embed = lambda tokens, embed=made.transformer.embed: shown.append(tokens[0]) or embed(tokens)
+    made.transformer.embed = lambda tokens, _, embed=made.transformer.embed: shown.append(tokens[0]) or embed(tokens)
     batch = made.batch(1)
     items = sorted(batch.items, key=lambda item: np.count_nonzero(item.example.tokens))
     assert [len(item.example.tokens) for item in items] == lengths

@@ -103,7 +103,8 @@ def test_a_study_resumes_grows_and_reports(tmp_path, capsys):
         study(arms="none", trajectories=700)
 
     study("driving", arms="grpo", scene="cameras", trials=2), study(arms="hidden", halting=True)
-    assert study("gradients", arms="reinmax")[0]["score"] > 0.3
+    unbiased, reinmax = study("gradients", arms="hybrid,reinmax", trajectories=2000)
+    assert unbiased["score"] > 0.7 and [point["temperature"] for point in reinmax["temperatures"]] == [1, 2, 4]
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert report.count("\n## ") == 4 and len((tmp_path / "tuning.jsonl").read_text().splitlines()) >= 3
     assert sorted(line.split("(")[1][:-1] for line in report.splitlines() if line.startswith("![")) == sorted(
