@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from diffusionlm.evaluation.throughput import bench
     from diffusionlm.language_model import convert, export, load
     from diffusionlm.reasoning.study import study
+    from diffusionlm.searching.searcher import search
     from diffusionlm.training.trainer import train
     from diffusionlm.verifier import load_verifier
 
@@ -26,6 +27,7 @@ __all__ = [
     "export",
     "load",
     "load_verifier",
+    "search",
     "study",
     "train",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "export": "language_model",
     "load": "language_model",
     "load_verifier": "verifier",
+    "search": "searching.searcher",
     "study": "reasoning.study",
     "train": "training.trainer",
 }

@@ -7,17 +7,18 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-import chardet
+import charset_normalizer
+from filelock import FileLock, Timeout
 
 from diffusionlm.errors import InputError
 
 _SAMPLE = 2**22  # bytes that the encoding is judged by
-# What editors and spreadsheets write. More candidates would turn more short files into the wrong letters.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1251", "cp932", "gb18030"]
+# What editors and spreadsheets write, commonest first. More would turn more short files into the wrong letters.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1251", "cp932", "gb18030", "utf_16_le", "utf_16_be"]
 
 
 @contextmanager
@@ -26,12 +27,34 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else io.FileIO(path) as raw:
             data = io.BufferedReader(raw, _SAMPLE)  # peeked at, since a pipe can be read only once
-            guess = chardet.detect(data.peek(), max_bytes=_SAMPLE, include_encodings=_ENCODINGS)["encoding"]
-            yield io.TextIOWrapper(data, "utf-8" if guess in (None, "ascii") else guess)  # more may follow the sample
+            sample = data.peek()
+            end = len(sample.rstrip(bytes(range(0x30, 0x100)))) if len(sample) == _SAMPLE else 0  # a whole character
+            sample = sample[: end - end % 2 or None]
+            matches = charset_normalizer.from_bytes(
+                sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
+            )
+            encoding = min(matches, key=_unlikelihood).encoding if matches else "utf_8"
+            _check_not_damaged(path, sample, encoding)
+            yield io.TextIOWrapper(data, "utf_8_sig" if encoding in ("ascii", "utf_8") else encoding)
     except UnicodeError as error:
         raise InputError(f"{path} is not readable as text ({error}); save it as UTF-8") from error
     except (OSError, EOFError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _unlikelihood(match: charset_normalizer.CharsetMatch) -> tuple[bool, float]:
+    """Valid Unicode is taken at its word. The library's own choice reads some formulae in UTF-8 as Chinese."""
+    rank = min(_ENCODINGS.index(name) for name in match.could_be_from_charset if name in _ENCODINGS)
+    return rank > 1 or "\0" in str(match), match.chaos - match.coherence / 10 + rank / 50
+
+
+def _check_not_damaged(path: Path, sample: bytes, encoding: str) -> None:
+    """One stray byte must not turn every other accent of a UTF-8 file into two wrong letters."""
+    if not encoding.startswith("utf_16") and "\ufffd" in (text := sample.decode(errors="replace")):
+        stray = text.count("\ufffd") - sample.count("\ufffd".encode())
+        if stray and len(text) - len(text.encode("ascii", "ignore")) >= 4 * stray and encoding != "utf_8":
+            line = text.count("\n", 0, text.index("\ufffd")) + 1
+            raise InputError(f"{path}, line {line}: a byte is not UTF-8, as the rest of the file is; mend or remove it")
 
 
 def read_json(path: Path) -> Any:
@@ -56,6 +79,19 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         remove(scratch)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def locked(folder: Path) -> AbstractContextManager[Any]:
+    """Keep other processes out of a folder of results, or refuse if one is in it."""
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"another process is working in {folder}") from error
 
 
 def remove(path: Path) -> None:

@@ -158,6 +158,7 @@ class LanguageModel:
     def muser(self) -> Muser:
         return Muser(self.transformer, self.family, self.tokenizer)
 
+    @torch.inference_mode()
     def log_likelihood(
         self,
         prompts: Prompts,
@@ -172,7 +173,7 @@ class LanguageModel:
         """
         encoded = self.encode(prompts)
         answers = [
-            self.tokenizer.encode([c])[0] if isinstance(c, str) else self._checked(c) for c in _listed(continuations)
+            self.tokenizer.encode([c])[0] if isinstance(c, str) else self._checked(c) for c in listed(continuations)
         ]
         if len(answers) != len(encoded):
             raise InputError(f"there are {len(encoded)} prompts but {len(answers)} continuations")
@@ -202,10 +203,10 @@ class LanguageModel:
 
     def encode(self, prompts: Prompts, *, chat: bool = False) -> list[list[int]]:
         """The token ids that each prompt is given to the model as."""
-        listed = [as_chat(p) if chat else p for p in _listed(prompts)]
-        written = {i: p for i, p in enumerate(listed) if isinstance(p, str) or (p and isinstance(p[0], Mapping))}
+        given = [as_chat(p) if chat else p for p in listed(prompts)]
+        written = {i: p for i, p in enumerate(given) if isinstance(p, str) or (p and isinstance(p[0], Mapping))}
         encoded = dict(zip(written, self.tokenizer.encode_prompts(list(written.values())), strict=True))
-        return [encoded.get(i) or self._checked(p) or [self.tokenizer.start_id] for i, p in enumerate(listed)]
+        return [encoded.get(i) or self._checked(p) or [self.tokenizer.start_id] for i, p in enumerate(given)]
 
     def prompt_text(self, prompt: Prompt) -> str:
         return prompt if isinstance(prompt, str) else self.tokenizer.decode(self.encode([prompt])[0])
@@ -376,7 +377,7 @@ def _new_folder(folder: str | Path) -> AbstractContextManager[Path]:
     return atomic(folder)
 
 
-def _listed(items: Any) -> list[Any]:
+def listed(items: Any) -> list[Any]:
     """Several prompts, from one or several. Arrays and tensors become lists."""
     if isinstance(items, str | Mapping):
         return [items if isinstance(items, str) else [items]]

@@ -1,9 +1,10 @@
 """Checks shared by the option classes, which live beside their components and never import torch."""
 
 import functools
+import json
 import math
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import fields
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import asdict, fields, is_dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from diffusionlm.errors import InputError
@@ -34,6 +35,25 @@ def changed(options: Any, names: Collection[str]) -> list[str]:
     """Those of the named options that do not have their default values."""
     values = {f: getattr(options, f.name) for f in fields(options) if f.name in names}
     return [f.name for f, value in values.items() if (tuple(value) if isinstance(value, list) else value) != f.default]
+
+
+def as_json(value: Any) -> Any:
+    """A function is recorded by its name."""
+
+    def describe(x: Any) -> Any:
+        if is_dataclass(x) and not isinstance(x, type):
+            return asdict(x)
+        return getattr(x, "__qualname__", type(x).__qualname__) if callable(x) else str(x)
+
+    return json.loads(json.dumps(value, default=describe))
+
+
+def record_of(options: Any) -> dict[str, Any]:
+    return {field.name: as_json(getattr(options, field.name)) for field in fields(options)}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any], free: Collection[str] = ()) -> str:
+    return "; ".join(f"{k} was {before[k]}, now {v}" for k, v in now.items() if k not in free and before.get(k, v) != v)
 
 
 def called_with(

@@ -1,7 +1,7 @@
 """A reward model: a causal transformer with one logit at the end of each step of a solution."""
 
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,8 @@ from torch import Tensor
 from diffusionlm.errors import InputError
 from diffusionlm.families.autoregressive import Autoregressive
 from diffusionlm.families.base import Example, Noised
-from diffusionlm.families.likelihood import in_passes
-from diffusionlm.families.scoring import score
+from diffusionlm.families.passes import measure_all
+from diffusionlm.families.scoring import Scores, score
 from diffusionlm.language_model import LanguageModel, Prompts, choose_device, choose_dtype
 from diffusionlm.model.checkpoint import read_checkpoint
 
@@ -20,12 +20,15 @@ from diffusionlm.model.checkpoint import read_checkpoint
 class Verifier:
     def __init__(self, model: LanguageModel) -> None:
         self.model, self.labels = model, model.transformer.config.score_head
-        self._breaks = functools.cache(lambda token: "\n" in model.tokenizer.decode([token]))
+
+    def __call__(self, prompt: str, completion: str) -> float:
+        return self.scores(prompt, completion)[0]
 
     def scores(self, prompts: Prompts, completions: str | Sequence[str]) -> list[float]:
         """Each solution's chance of being right: its worst step's under hard labels, and otherwise its last's."""
         return [self.overall(steps) for steps in self.step_scores(prompts, completions)]
 
+    @torch.inference_mode()
     def step_scores(self, prompts: Prompts, completions: str | Sequence[str]) -> list[list[float]]:
         """For each line of each solution, the chance that it leads to a right answer."""
         encoded = self.model.encode(prompts)
@@ -41,27 +44,33 @@ class Verifier:
 
     def step_ends(self, answer: Sequence[int]) -> list[int]:
         """The tokens that end a line which is not blank, and the last token. An outcome has only that."""
-        breaks = [True, *map(self._breaks, answer[:-1] if self.labels != "outcome" else [])]
-        return [*(i for i in range(len(breaks) - 1) if breaks[i + 1] and not breaks[i]), len(answer) - 1]
+        lines = self.model.tokenizer.line_ends(answer[:-1]) if self.labels != "outcome" else []
+        return [*lines, len(answer) - 1]
 
-    @torch.no_grad()
     def chances(self, examples: Sequence[Example]) -> list[list[float]]:
-        passes = in_passes(examples, lambda example: len(example.tokens))
-        flat = (chance for batch in passes for chance in self.logits(batch).sigmoid().tolist())
-        return [[next(flat) for _ in self._ends(example)] for example in examples]
+        transformer, items = self.model.transformer, [*map(self._at_ends, examples)]
+        found = measure_all(
+            transformer, Autoregressive(), examples, lambda i: [items[i]], lambda s: self._logits(s.hidden).sigmoid()
+        )
+        return [chances.tolist() for _, _, chances in sorted(found, key=lambda entry: entry[0])]
 
-    def logits(self, examples: Sequence[Example]) -> Tensor:
-        """At each step's end, in order. That state is the one that would predict the next token."""
-        items, transformer = [], self.model.transformer
-        for example in examples:
-            weights = np.zeros(example.answer_length + 1)
-            weights[np.array(self._ends(example)) + 1] = 1
-            items.append(Noised(Example(np.append(example.tokens, 0), example.prompt_length), weights))
-        assert transformer.score is not None
-        return transformer.score(score(transformer, Autoregressive(), items).hidden)[:, 0].float()
+    def read(self, examples: Sequence[Example]) -> tuple[Tensor, Scores]:
+        """The logit at each step's end, in order; and every answer token's scores, and then a dummy token's."""
+        items = [*map(self._at_ends, examples)]
+        whole = [replace(item, weights=np.ones(len(item.weights))) for item in items]
+        scores = score(self.model.transformer, Autoregressive(), whole)
+        ends = np.concatenate([item.weights for item in items]).nonzero()[0]
+        return self._logits(scores.hidden[ends]), scores
 
-    def _ends(self, example: Example) -> list[int]:
-        return self.step_ends(example.tokens[example.prompt_length :].tolist())
+    def _logits(self, hidden: Tensor) -> Tensor:
+        assert self.model.transformer.score is not None
+        return self.model.transformer.score(hidden)[:, 0].float()
+
+    def _at_ends(self, example: Example) -> Noised:
+        """The state at a step's end is the one that would predict the next token."""
+        weights = np.zeros(example.answer_length + 1)
+        weights[np.array(self.step_ends(example.tokens[example.prompt_length :].tolist())) + 1] = 1
+        return Noised(Example(np.append(example.tokens, 0), example.prompt_length), weights)
 
 
 def load_verifier(

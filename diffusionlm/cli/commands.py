@@ -1,6 +1,7 @@
 """What each command calls, and how its results are printed. Each imports only what it needs."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -41,24 +42,30 @@ def _sample(options: SampleOptions, as_json: bool) -> None:
 
         check_image_path(options.plot)
     model = load_with(options.model, options)
+    if options.search:
+        from diffusionlm.searching.searcher import Searcher
+
+        for index, found in enumerate(Searcher(model, options).results(prompts)):
+            _print_text(index, found.summary(options.details), as_json)
+            if not as_json:
+                display.show_spending(vars(found.spent))
+        return
     sampling = replace(options, details=options.details or bool(options.plot))
     completions = display.animate(model, prompts, sampling) if options.show else model.completions(prompts, sampling)
     plotted = []
     for index, completion in enumerate(completions):
-        if as_json:
-            hidden = () if options.details else ("reveal_steps", "log_probs")
-            print(
-                json.dumps({k: v for k, v in vars(completion).items() if k not in hidden and v is not None}), flush=True
-            )
-        else:
+        if not as_json:
             display.show_thoughts(completion)
-            text = display.for_stdout(completion.text)
-            print(f"---\n{text}" if index else text, flush=True)
+        _print_text(index, completion.summary(options.details), as_json)
         if options.plot and index < _MOST_PLOTTED:
             prompt = model.prompt_text(prompts[index // options.num_samples])
             plotted.append((prompt, model.tokenizer.pieces(completion.token_ids), completion.reveal_steps or []))
     if options.plot:
         plot_reveal_steps(plotted, options.plot)
+
+
+def _print_text(index: int, summary: dict[str, Any], as_json: bool) -> None:
+    print(json.dumps(summary) if as_json else "---\n" * bool(index) + display.for_stdout(summary["text"]), flush=True)
 
 
 def _eval(options: EvalOptions, as_json: bool) -> None:
@@ -92,6 +99,8 @@ def _chat(options: ChatOptions, as_json: bool) -> None:
 
 
 def _print(results: list[dict[str, Any]], as_json: bool, show: Callable[[list[dict[str, Any]]], None]) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
     if as_json:
         print("\n".join(map(json.dumps, results)))
     else:

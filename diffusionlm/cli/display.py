@@ -30,6 +30,8 @@ _BENCHMARK_COLUMNS = {
     "entropy": ("entropy", "{:.2f}"),
     "repetition": ("repetition", "{:.1%}"),
 }
+_STUDY_COLUMNS = {"arm": "{}", "seed": "{}", "score": "{:.3f}", "trajectories": "{:,}", "seconds": "{:.0f}"}
+_SEARCH_COLUMNS = {"family": "{}", "arm": "{}", "budget": "{}", "accuracy": "{:.1%}", "flops": "{:.2g}"}
 
 
 def for_stdout(text: str) -> str:
@@ -43,11 +45,15 @@ def show_thoughts(completion: Completion) -> None:
         print("thoughts:", *map(repr, completion.thoughts), file=sys.stderr, flush=True)
 
 
+def show_spending(spent: dict[str, int]) -> None:
+    print("spent:", ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in spent.items()), file=sys.stderr)
+
+
 def show_metrics(metrics: list[dict[str, Any]]) -> None:
     table = Table("task", "metric", "value", "standard error", "count", box=box.SIMPLE_HEAD)
     for m in metrics:
         stderr = "-" if m["stderr"] is None else f"{m['stderr']:.2g}"
-        table.add_row(m["task"], m["metric"], f"{m['value']:.5g}", stderr, f"{m['count']:,}")
+        table.add_row(Text(m["task"]), Text(m["metric"]), f"{m['value']:.5g}", stderr, f"{m['count']:,}")
     Console().print(table)
 
 
@@ -70,9 +76,10 @@ def show_benchmark(results: list[dict[str, Any]]) -> None:
 
 
 def show_study(records: list[dict[str, Any]]) -> None:
-    table = Table("arm", "seed", "score", "trajectories", "seconds", box=box.SIMPLE_HEAD)
+    columns = _SEARCH_COLUMNS if records and records[0]["study"] == "search" else _STUDY_COLUMNS
+    table = Table(*columns, box=box.SIMPLE_HEAD)
     for r in records:
-        table.add_row(r["arm"], str(r["seed"]), f"{r['score']:.3f}", f"{r['trajectories']:,}", f"{r['seconds']:.0f}")
+        table.add_row(*(style.format(r[name]) if name in r else "-" for name, style in columns.items()))
     Console().print(table)
 
 

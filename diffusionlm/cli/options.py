@@ -7,10 +7,11 @@ from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.errors import InputError
 from diffusionlm.model.options import LoadOptions
 from diffusionlm.options import changed
+from diffusionlm.searching.options import SearchOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleOptions(SamplingOptions, LoadOptions):
+class SampleOptions(SearchOptions, LoadOptions):
     """Complete prompts."""
 
     model: str | Path
@@ -26,6 +27,9 @@ class SampleOptions(SamplingOptions, LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_task()
+        if self.search and (refused := changed(self, ["show", "plot"])):
+            raise InputError(f"{refused[0]} cannot be used with search")
         if any("\ud800" <= character <= "\udfff" for character in f"{self.prompt}{self.suffix}"):
             raise InputError("the prompt or suffix is not valid text in this terminal's encoding")
         if (self.prompt is None) == (self.prompts is None):

@@ -1,6 +1,6 @@
 """Prompts to complete: the lines of a text file, or rows with a prompt or messages."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError, at
 from diffusionlm.files import open_text
 from diffusionlm.model.tokenizer import Messages
+from diffusionlm.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,10 @@ class Question:
     place: str = field(default="", compare=False)
 
 
-def read_questions(source: Source, pose: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> Iterator[Question]:
+def read_questions(source: Source, task: Task | None = None) -> Iterator[Question]:
     """Blank lines are not prompts. A conversation's last turn, if it is the assistant's, is its answer.
 
-    `pose` adds a prompt to a row that has none.
+    A task reads rows in its publisher's format too.
     """
     named = source.options.prompt_column
     candidates = [column_name(named)] if named else ["messages", *dict(PAIRS), "text", "problem"]
@@ -33,17 +34,18 @@ def read_questions(source: Source, pose: Callable[[dict[str, Any]], dict[str, An
     def column(names: Collection[str]) -> str | None:
         return next((name for name in candidates if name in names), "trg" if set(names) == {"trg"} else None)
 
-    found, posed = False, set() if pose is dict else {"nums", "input", "puzzle"}
+    found, posed = False, set(task.columns if task else ())
     for entry in source.entries(lambda names: column(names) is not None or bool(posed & set(names))):
         if isinstance(entry, Path):
             with open_text(entry) as file:
                 questions = [Question(line.removesuffix("\n"), place=str(entry)) for line in file if line.strip()]
         else:
             with at(place := entry[0]):
-                values = pose(entry[1])
-            if not (name := column([name for name, value in values.items() if value is not None])):
-                raise InputError(f"{place}: no {' or '.join(candidates[:2])} among {', '.join(values)}")
-            questions = [replace(_question((place, values), name, source), row=values, place=place)]
+                rows, questions = task.pose(entry[1]) if task else [entry[1]], []
+            for values in rows:
+                if not (name := column([name for name, value in values.items() if value is not None])):
+                    raise InputError(f"{place}: no {' or '.join(candidates[:2])} among {', '.join(values)}")
+                questions.append(replace(_question((place, values), name, source), row=values, place=place))
         found = found or bool(questions)
         yield from questions
     if not found:

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ IsHeader = Callable[[list[str]], bool]
 TEXT_FORMATS = (".txt", ".text", ".md", ".raw", ".tokens")
 ROW_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 COLUMN_HINT = "name one with text_column, or two with prompt_column and completion_column"
+_DELIMITERS = ",;\t|"
 _HEADER_LINES = 20  # a title and blank rows may stand above the header
 
 
@@ -78,34 +79,55 @@ def _json_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
             yield from rows(value, number)
 
 
+def read_bare_table(path: Path, is_row: IsHeader) -> Iterator[tuple[str, list[str]]]:
+    """The cells of a table that needs no header, after any title or header that it has all the same."""
+    with open_text(path) as file:
+        lines = list(file)
+    for start in range(min(_HEADER_LINES, len(lines))):
+        for delimiter in _DELIMITERS:
+            if is_row(next(csv.reader(lines[start:], delimiter=delimiter))):
+                above = [cells for cells in csv.reader(lines[:start], delimiter=delimiter) if sum(map(bool, cells)) > 2]
+                if len(above) > 1 or (above and not any("question" in cell.lower() for cell in above[0][:1])):
+                    start = 0  # those are damaged rows, not a title
+                return _cells(path, lines[start:], start, delimiter, spaced=False)
+    return _cells(path, lines, 0, ",", spaced=False)
+
+
 def _table_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)
     with open_text(path) as file:
         head = list(itertools.islice(file, _HEADER_LINES))
         skipped, delimiter, names = _find_header(path, head, is_header)
         spaced = f"{delimiter} " in head[skipped - 1]  # typed by hand as `a, b`; otherwise a space is data
-        lines = itertools.chain(head[skipped:], file)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        while True:
-            place = f"{path}, line {skipped + reader.line_num + 1}"
-            try:
-                values = next(reader, None)
-            except csv.Error as error:
-                raise InputError(f"{place}: a quotation mark is misplaced or never closed ({error})") from error
-            if values is None:
-                return
+        for place, values in _cells(path, itertools.chain(head[skipped:], file), skipped, delimiter, spaced):
             if any(values[len(names) :]):
                 raise InputError(
                     f"{place}: {len(values)} fields under {len(names)} columns; quote values that hold {delimiter!r}"
                 )
-            if any(value.strip() for value in values):
-                yield place, dict(itertools.zip_longest(names, values[: len(names)]))
+            yield place, dict(itertools.zip_longest(names, values[: len(names)]))
+
+
+def _cells(
+    path: Path, lines: Iterable[str], skipped: int, delimiter: str, spaced: bool
+) -> Iterator[tuple[str, list[str]]]:
+    """Each row that is not blank, with its place."""
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    while True:
+        place = f"{path}, line {skipped + reader.line_num + 1}"
+        try:
+            values = next(reader, None)
+        except csv.Error as error:
+            raise InputError(f"{place}: a quotation mark is misplaced or never closed ({error})") from error
+        if values is None:
+            return
+        if any(value.strip() for value in values):
+            yield place, values
 
 
 def _find_header(path: Path, head: list[str], is_header: IsHeader) -> tuple[int, str, list[str]]:
     """The lines up to and including the header, the delimiter that makes sense of it, and the column names."""
     for number, line in enumerate(head, 1):
-        for delimiter in "\t,;|" if file_format(path) == ".tsv" else ",;\t|":
+        for delimiter in "\t,;|" if file_format(path) == ".tsv" else _DELIMITERS:
             names = [
                 column_name(name) for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             ]

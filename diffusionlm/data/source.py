@@ -37,6 +37,13 @@ class Source:
         if not self.files and (not is_id or file_format(path) in TEXT_FORMATS + ROW_FORMATS):
             raise InputError(f"{name}: no such file or folder")
 
+    def at(self, split: str) -> "Source":
+        """Another split of a generated or hub data set, with the same settings."""
+        settings = [
+            part for part in self.name.partition(":")[2].split(",") if "=" in part and not part.startswith("rows=")
+        ]
+        return Source(f"{self._hub_id}:{','.join([split, *settings * bool(self.task)])}", self.options)
+
     def identity(self) -> list[Any]:
         """Changes whenever the records might."""
         options = self.options

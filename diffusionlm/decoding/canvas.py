@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from diffusionlm.decoding.draws import stream_key
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.decoding.row import Completion, Row
 from diffusionlm.errors import InputError
-from diffusionlm.families.base import Family, FixedCanvas
+from diffusionlm.families.base import Family, FixedCanvas, common_length
 from diffusionlm.families.block import Block
 from diffusionlm.families.embedding import Embedding
 from diffusionlm.model.tokenizer import Tokenizer
@@ -89,6 +89,29 @@ class Canvas:
         self._open_block(row, start)
         return row
 
+    def fits(self, prompt: list[int]) -> bool:
+        try:
+            self.check([prompt])
+        except InputError:
+            return False
+        return True
+
+    def resumed(self, earlier: Row, key: int, kept: Iterable[int] = (), prompt: list[int] | None = None) -> Row:
+        """A row that starts with the `kept` positions of an earlier one revealed, or with another `prompt`.
+
+        It takes whichever of that row's parked keys still hold.
+        """
+        row = self.new_row(earlier.index, prompt or earlier.tokens[: earlier.start], key)
+        for position in kept:
+            row.tokens[position], row.revealed[position] = earlier.tokens[position], earlier.revealed[position]
+        while row.settled in row.revealed:
+            row.settled += 1
+        self._open_blocks(row)
+        if earlier.parked is not None:
+            common = common_length(earlier.tokens[: row.block.start], row.tokens)
+            row.parked, row.cached = earlier.parked, min(earlier.cached, self.family.reusable(common, row.block.start))
+        return row
+
     def pass_end(self, row: Row) -> int:
         """The next pass feeds the positions from `row.cached` up to this one."""
         if self.options.approximate_cache == "dual" and row.block_step:
@@ -115,8 +138,12 @@ class Canvas:
                 return self._finish(row, "stop", unwanted)
         if row.settled == row.limit:
             self._finish(row, "length")
-        elif row.settled == row.block.stop:
-            self._open_block(row, row.settled)
+        else:
+            self._open_blocks(row)
+
+    def _open_blocks(self, row: Row) -> None:
+        while row.block.stop <= row.settled:
+            self._open_block(row, row.block.stop)
 
     def settled_text(self, row: Row) -> str:
         """The text that is certain to begin the completion: no part of a character or of a stop string."""

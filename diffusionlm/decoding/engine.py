@@ -7,7 +7,7 @@ the cache. Rows are kept on the host, which reads one small tensor back after ea
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,7 @@ from diffusionlm.decoding import replay
 from diffusionlm.decoding.canvas import Canvas
 from diffusionlm.decoding.denoise import KEEP, REMASK, Denoiser
 from diffusionlm.decoding.layout import lay_out
-from diffusionlm.decoding.prefixes import share_prefixes
+from diffusionlm.decoding.prefixes import lenders_first, share_prefixes
 from diffusionlm.decoding.row import Row
 from diffusionlm.model.cache import KVCache
 from diffusionlm.model.transformer import Transformer
@@ -32,6 +32,8 @@ class State:
 
     rows: list[Row]
     cache: KVCache
+    pause: Callable[[Row], bool] | None = None
+    """Rows for which this holds leave too. Every row that leaves then takes its keys along, for `Canvas.resumed`."""
 
 
 class Engine:
@@ -53,11 +55,12 @@ class Engine:
     def rows(self, prompts: Sequence[list[int]]) -> Iterator[Row]:
         return self.canvas.rows(prompts)
 
-    def finish(self, waiting: Iterator[Row]) -> Iterator[list[Row]]:
+    def finish(self, waiting: Iterator[Row], pause: Callable[[Row], bool] | None = None) -> Iterator[list[Row]]:
         """`run`, for rows that the caller has made."""
         state = self.start([])
+        state.pause = pause
         while True:
-            state.rows += itertools.islice(waiting, self.options.batch_size - len(state.rows))
+            state.rows += lenders_first(itertools.islice(waiting, self.options.batch_size - len(state.rows)))
             if not state.rows:
                 return
             yield self.step(state)
@@ -82,6 +85,10 @@ class Engine:
         """One pass. Returns the rows that took part; those that finished have a `completion` and leave the state."""
         self._reserve(state)
         copies = self._copies
+        for i, row in enumerate(state.rows):
+            if row.parked is not None:
+                self._keys(state, i).copy_(row.parked[..., : row.cached, :])
+                row.parked = None
         for start, end, loans in share_prefixes(self.canvas, state.rows):
             for lender, borrower, length in loans:
                 state.rows[borrower].cached = length
@@ -100,8 +107,12 @@ class Engine:
         replayer = self.replayer if tokens <= replay.MOST_TOKENS else None
         inputs, tail = lay_out(self.canvas, rows, cache.capacity, static=replayer is not None)
         changes, log_probs = (replayer or replay.run_directly)(self.denoiser, inputs, tail, cache).tolist()
-        for result in zip(rows, changes, log_probs, strict=True):
-            self._apply(*result)
+        for row, *result in zip(rows, changes, log_probs, strict=True):
+            row.fed += self._copies * (self.canvas.pass_end(row) - row.cached)
+            self._apply(row, *result)
+
+    def _keys(self, state: State, i: int) -> torch.Tensor:
+        return state.cache.buffer[:, :, i * self._copies : (i + 1) * self._copies, :, : state.rows[i].cached]
 
     def _empty_cache(self) -> KVCache:
         return KVCache.allocate(self.transformer.config, 0, 0, self.transformer.norm)
@@ -128,7 +139,9 @@ class Engine:
     def _drop_finished(self, state: State) -> None:
         """Move the last row into each gap, which copies one row of the cache and not all of them."""
         for i in reversed(range(len(state.rows))):
-            if state.rows[i].completion is not None:
+            if state.rows[i].completion is not None or (state.pause and state.pause(state.rows[i])):
+                if state.pause:
+                    state.rows[i].parked = self._keys(state, i).clone()
                 last = state.rows.pop()
                 if i < len(state.rows):
                     state.rows[i] = last

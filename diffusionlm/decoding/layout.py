@@ -66,8 +66,8 @@ def lay_out(canvas: Canvas, rows: list[Row], capacity: int, static: bool) -> tup
         tokens = np.stack([tokens, np.where(positions < start, family.mask_id or 0, tokens)], 1).reshape(-1, width)
     left = [masks_left(options.schedule, len(row.block), row.block_step + 1, row.block_steps) for row in rows]
     if family.exact:
-        cell_rows = zip(owner.tolist(), predicted.tolist(), strict=True)
-        keys = [rows[i].token_stream(p) if options.draw_temperature else 0 for i, p in cell_rows]
+        cell_rows, drawing = zip(owner.tolist(), predicted.tolist(), strict=True), options.draw_temperature
+        keys = [rows[i].token_stream(p) if drawing else 0 for i, p in cell_rows]
     else:
         keys = [row.stream() for row in rows]
     return Inputs(

@@ -1,5 +1,6 @@
 """Reading the beginning that prompts share only once."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from diffusionlm.decoding.canvas import Canvas
@@ -18,6 +19,15 @@ class Wave(NamedTuple):
     """Keys to copy first: from this row, to that one, for so many positions."""
 
 
+def lenders_first(rows: Iterable[Row]) -> list[Row]:
+    """One row of each prompt, and then the others, so that they take two waves and not one for each prompt."""
+    firsts, others = dict[tuple[int, ...], Row](), []
+    for row in rows:
+        if firsts.setdefault(tuple(row.tokens[: row.start]), row) is not row:
+            others.append(row)
+    return [*firsts.values(), *others]
+
+
 def share_prefixes(canvas: Canvas, rows: list[Row]) -> list[Wave]:
     """Split the rows so that one that has not begun runs after the row whose keys it borrows.
 
@@ -34,7 +44,7 @@ def share_prefixes(canvas: Canvas, rows: list[Row]) -> list[Wave]:
             node, owner = owners.setdefault((node, tuple(row.tokens[start:end])), (len(owners), i))
             if owner != i:
                 lender, common = owner, end
-        if not row.passes and (length := min(family.final_end(common), row.start - family.shift)) >= _LEAST:
+        if not row.passes and (length := family.reusable(common, row.start)) >= row.cached + _LEAST:
             if lender >= waves[-1].start and not rows[lender].passes:
                 waves[-1:] = waves[-1]._replace(end=i), Wave(i, len(rows), [])
             waves[-1].loans.append((lender, i, length))

@@ -31,6 +31,7 @@ class ChainEngine:
                 if chain.finished or self.options.details:
                     self._round(chain.predictor, rows, output)
                 for row in rows:
+                    row.fed += len(row.tokens)
                     if chain.finished:
                         self.canvas.advance(row)
                     else:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -23,6 +24,10 @@ class Completion:
     """With `details`: each token's log-probability in that pass, before temperature and truncation."""
     thoughts: list[str] | None = None
     """For a model that thinks: the token nearest to each thought."""
+
+    def summary(self, details: bool) -> dict[str, Any]:
+        hidden = () if details else ("reveal_steps", "log_probs")
+        return {name: value for name, value in vars(self).items() if name not in hidden and value is not None}
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,10 @@ class Row:
     passes: int = 0
     cached: int = 0
     """The next pass starts here, and reads earlier keys from the cache."""
+    parked: Tensor | None = None
+    """Those keys, while the row is in no `State`."""
+    fed: int = 0
+    """The tokens that have been run through the model for this row."""
     settled: int = 0
     """The tokens are final before this position."""
     revealed: dict[int, tuple[int, float]] = field(default_factory=dict)

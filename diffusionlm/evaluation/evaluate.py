@@ -1,51 +1,60 @@
 """One entry point for every evaluation task."""
 
-import itertools
-from dataclasses import replace
+import importlib.util
+from collections.abc import Callable
 
-import numpy as np
-
-from diffusionlm.data.problems import read_problems
-from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
-from diffusionlm.evaluation.generation import Judge
-from diffusionlm.evaluation.metric import Metric, ratio
-from diffusionlm.evaluation.options import EvalOptions
+from diffusionlm.errors import InputError
+from diffusionlm.evaluation.accuracy import accuracy, grade, problems_of, task_of
+from diffusionlm.evaluation.generation import generation
+from diffusionlm.evaluation.metric import Metric
+from diffusionlm.evaluation.options import CHECKED, EvalOptions
 from diffusionlm.evaluation.perplexity import perplexity
-from diffusionlm.evaluation.seq2seq import seq2seq
-from diffusionlm.language_model import LanguageModel, Prompt, load_with
+from diffusionlm.evaluation.predictions import read_predictions
+from diffusionlm.evaluation.results import Results
+from diffusionlm.language_model import LanguageModel, load_with
 from diffusionlm.options import called_with
-from diffusionlm.tasks.registry import TASKS
 
 
 @called_with(EvalOptions)
 def evaluate(options: EvalOptions) -> list[Metric]:
     """Evaluate with the fields of `EvalOptions` as keywords."""
-    checked = options.task in TASKS
-    name = options.data or (options.task if checked else None)
-    source = Source(name, options, "test" if checked else "validation") if name else None
-    model = load_with(options.model, options)
-    if source and options.task == "perplexity":
-        return [perplexity(model, source, options)]
-    options.check_family(model.family.name)
-    if source and options.task == "seq2seq":
-        return seq2seq(model, source, options)
-    if source and checked:
-        return [_accuracy(model, source, options)]
-    prompts: list[Prompt] = [""] * (options.limit or 64)
-    if source:
-        prompts = [question.prompt for question in itertools.islice(read_questions(source), options.limit)]
-    judge = Judge(options.judge, model.transformer.device)
-    if options.temperature is None:
-        options = replace(options, temperature=1.0)
-    texts = [completion.text for completion in model.completions(prompts, options)]
-    return judge.metrics([model.prompt_text(p) for p in prompts for _ in range(options.num_samples)], texts)
+    results = Results()
+
+    def load() -> LanguageModel:
+        model = load_with(str(options.model), options)
+        if options.kind != "perplexity":
+            options.check_family(model.family.name)
+        results.depends_on({"weights": model.transformer})
+        return model
+
+    with results.kept(options):
+        metrics = _measure(load, options, results)
+        results.write(metrics)
+    return metrics
 
 
-def _accuracy(model: LanguageModel, source: Source, options: EvalOptions) -> Metric:
-    """The error is over problems, however many samples each has."""
-    task, samples = TASKS[options.task], options.num_samples
-    problems = list(itertools.islice(read_problems(source, task), options.limit))
-    completions = model.completions([problem.prompt for problem in problems], options)
-    right = [task.is_right(problems[i // samples], completion.text) for i, completion in enumerate(completions)]
-    return Metric(options.task, "accuracy", *ratio(np.reshape(right, (-1, samples)).mean(1), 1), len(problems))
+def _measure(load: Callable[[], LanguageModel], options: EvalOptions, results: Results) -> list[Metric]:
+    """Data is opened first, so that a mistyped name fails before a model is loaded."""
+    if options.kind == "predictions":
+        task = task_of(options)
+        return grade(task, *read_predictions(task, options), options, results)
+    if options.kind == "checked":
+        task = task_of(options)
+        data, problems = problems_of(options, task)
+        return accuracy(load(), task, data, problems, options, results)
+    if options.kind == "harness":
+        if not importlib.util.find_spec("lm_eval"):
+            ours = ", ".join(["perplexity", "generation", "seq2seq", *CHECKED])
+            raise InputError(f"task must be one of {ours}; for {options.task!r}, install the eval extra")
+        from diffusionlm.evaluation.benchmarks import benchmark
+
+        return benchmark(load, options, results)
+    source = Source(options.data, options, "validation") if options.data else None
+    if source is None or options.kind == "generation":
+        return generation(load(), source, options, results)
+    if options.kind == "perplexity":
+        return [perplexity(load(), source, options, results)]
+    from diffusionlm.evaluation.seq2seq import seq2seq
+
+    return seq2seq(load(), source, options, results)

@@ -1,5 +1,6 @@
 """The quality of samples: perplexity under a judge, which repetition flatters, with measures of repetition."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -7,12 +8,28 @@ from pathlib import Path
 
 import torch
 
+from diffusionlm.data.prompts import read_questions
+from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
+from diffusionlm.evaluation.completing import complete
 from diffusionlm.evaluation.metric import Metric, perplexity_of, ratio
-from diffusionlm.language_model import load
+from diffusionlm.evaluation.options import EvalOptions
+from diffusionlm.evaluation.results import Results
+from diffusionlm.language_model import LanguageModel, Prompt, load
 from diffusionlm.model.checkpoint import is_ours
 from diffusionlm.model.export import to_transformers
 from diffusionlm.model.tokenizer import Tokenizer
+
+
+def generation(model: LanguageModel, source: Source | None, options: EvalOptions, results: Results) -> list[Metric]:
+    prompts: list[Prompt] = [""] * (options.limit or 64)
+    if source:
+        prompts = [question.prompt for question in itertools.islice(read_questions(source), options.limit)]
+    judge = Judge(options.judge, model.transformer.device)
+    sampling = options.searching({"temperature": 1.0 if options.temperature is None else options.temperature})
+    for prompt, samples in zip(prompts, complete(model, prompts, sampling, results), strict=True):
+        results.rows += [{"prompt": model.prompt_text(prompt), "completion": output["text"]} for output in samples]
+    return judge.metrics(*([row[name] for row in results.rows] for name in ("prompt", "completion")))
 
 
 class Judge:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,8 +13,10 @@ from diffusionlm import overlap
 from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
+from diffusionlm.evaluation.completing import complete
 from diffusionlm.evaluation.metric import Metric, ratio
 from diffusionlm.evaluation.options import EvalOptions
+from diffusionlm.evaluation.results import Results
 from diffusionlm.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ _SECTIONS = 10
 _NEIGHBOURS = 10
 
 
-def seq2seq(model: LanguageModel, source: Source, options: EvalOptions) -> list[Metric]:
+def seq2seq(model: LanguageModel, source: Source, options: EvalOptions, results: Results) -> list[Metric]:
     """Rows with the same prompt are one item with several references."""
     questions = list(islice(read_questions(source), options.limit))
     for number, question in enumerate(questions, 1):
@@ -45,9 +46,11 @@ def seq2seq(model: LanguageModel, source: Source, options: EvalOptions) -> list[
         log.warning("The tokenizer changes some references, so they are scored as it writes them")
 
     next(model.completions(prompts[:1], plain))  # kernels load outside the clock
-    start = time.perf_counter()
-    texts = [completion.text for completion in model.completions([*map(list, items)], options)]
-    speed = Metric("seq2seq", "sentences_per_second", len(texts) / (time.perf_counter() - start), None, len(texts))
+    outputs = complete(model, [*map(list, items)], options, results)
+    for (tokens, item), samples in zip(items.items(), outputs, strict=True):
+        results.rows += [{"prompt": decode(tokens), "references": item, "completion": o["text"]} for o in samples]
+    texts, seconds = ([output[name] for samples in outputs for output in samples] for name in ("text", "seconds"))
+    speed = Metric("seq2seq", "sentences_per_second", len(texts) / sum(seconds), None, len(texts))
     return [*text_metrics(texts, references, options.num_samples), speed]
 
 

@@ -71,6 +71,10 @@ class Family(ABC):
         """In decoding, keys before this cannot change once the tokens before `position` are known."""
         return self.clean_end(position)
 
+    def reusable(self, common: int, first: int) -> int:
+        """The keys that a row which predicts from position `first` can take from one with `common` equal tokens."""
+        return min(self.final_end(common), first - self.shift)
+
     def canvas_end(self, prompt_length: int, end: int) -> int:
         """How many positions the model is shown when the tokens of interest stop at `end`."""
         return end
@@ -119,3 +123,9 @@ def with_likelihood(family: Family) -> TokenFamily:
     if not isinstance(family, TokenFamily):
         raise InputError(f"the {family.name} family has no likelihood or perplexity; evaluate its samples instead")
     return family
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens the two begin with alike."""
+    differing = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))

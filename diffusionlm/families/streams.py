@@ -5,8 +5,8 @@ sees the clean copy before `clean_end` and its own stream from there to `visible
 before the last block, which nothing reads, and the scored stream starts in the answer's first block.
 
 What does not depend on the answer or the noise is there once: draws of one example share its clean copy, and
-answers to one prompt share the prefix whose keys are final. Examples of one shape that share nothing are stacked
-as rows. Otherwise all are packed into one row, with no padding.
+answers to one prompt share the prefix whose keys are final, and any scored stream that they have in common. Examples
+of one shape that share nothing are stacked as rows. Otherwise all are packed into one row, with no padding.
 """
 
 from collections import Counter
@@ -38,24 +38,32 @@ class _Part(NamedTuple):
     positions: Ints
 
 
-def lay_out_streams(family: Family, batch: Sequence[Noised], share: bool) -> Streams:
+def shared_end(family: Family, prompt_length: int) -> int:
+    """Every answer to a prompt has the same keys before this position."""
+    return prompt_length - 1 if family.exact else family.clean_end(prompt_length)
+
+
+def lay_out_streams(family: Family, batch: Sequence[Noised], share: bool, stem: int = 0) -> Streams:
+    """The first `stem` positions, which all have in common, are left out: their keys come before those of this pass."""
     prompts = [noised.example.tokens[: noised.example.prompt_length].tobytes() for noised in batch]
     uses, parts, found, table = Counter(prompts), list[_Part](), dict[object, int](), []
 
-    def once(key: object, kind: int, owner: int, start: int, end: int) -> int:
-        if key not in found:
-            found[key] = len(parts)
-            parts.append(_Part(kind, owner, batch[owner].example.tokens[start:end], np.arange(start, end)))
-        return found[key]
+    def once(key: object, part: _Part) -> int:
+        if found.setdefault((part.kind, key), len(parts)) == len(parts):
+            parts.append(part)
+        return found[part.kind, key]
 
     for i, (noised, prompt) in enumerate(zip(batch, prompts, strict=True)):
-        tokens, start = noised.example.tokens, noised.example.prompt_length
-        shared = 0 if not share or uses[prompt] < 2 else start - 1 if family.exact else family.clean_end(start)
+        tokens, start, sharing = noised.example.tokens, noised.example.prompt_length, share and uses[prompt] > 1
+        shared = shared_end(family, start) if sharing else stem
         end, clean_end = family.canvas_end(start, len(tokens)), max(shared, family.clean_end(len(tokens) - 1))
-        prefix = once(prompt if shared else i, _PREFIX, i, 0, shared)
-        clean = once((prompt, tokens.tobytes()) if clean_end > shared else (i,), _CLEAN, i, shared, clean_end)
-        table.append((prefix, clean, len(parts), shared, end))
-        parts.append(_scored(family, noised, i, max(shared, family.clean_end(start)), end))
+        prefix = once(prompt if shared > stem else i, _Part(_PREFIX, i, tokens[stem:shared], np.arange(stem, shared)))
+        copy = _Part(_CLEAN, i, tokens[shared:clean_end], np.arange(shared, clean_end))
+        clean = once((prompt, tokens.tobytes()) if clean_end > shared else i, copy)
+        own = _scored(family, noised, i, max(shared, family.clean_end(start)), end)
+        scored = once((prompt, *(x.tobytes() for x in (copy.tokens, own.tokens, own.positions))) if sharing else i, own)
+        table.append((prefix, clean, scored, shared, end))
+    read_at = [parts[scored].positions for _, _, scored, _, _ in table]
 
     shapes = {(len(n.example.tokens), n.example.prompt_length, n.masked is None) for n in batch}
     stacked = len(parts) == 3 * len(batch) and len(shapes) == 1 and batch[0].masked is None
@@ -65,13 +73,13 @@ def lay_out_streams(family: Family, batch: Sequence[Noised], share: bool) -> Str
     starts = (np.cumsum(lengths) - lengths)[np.argsort(order)]
     places = np.array(table)
     places[:, :3] = starts[places[:, :3]]
+    places[:, 0] -= stem  # where position 0 would be
 
     width = lengths.sum() // rows
     positions = np.concatenate([part.positions for part in parts])
     kinds, owners = np.array([part[:2] for part in parts]).repeat(lengths, 0)[:width].T
-    ranges = _ranges(family, positions[:width], kinds == _SCORED, places[owners])
-    scored = [part for part in parts if part.kind == _SCORED]
-    reads = [_reads(family, batch[part.owner], part.positions, places[part.owner]) for part in scored]
+    ranges = _ranges(family, positions[:width], kinds == _SCORED, places[owners], stem)
+    reads = [_reads(family, *item) for item in zip(batch, read_at, places, strict=True)]
     tokens = np.concatenate([part.tokens for part in parts]).reshape(rows, width)
     return Streams(tokens, positions[None, :width], ranges[None], np.concatenate(reads))
 
@@ -90,17 +98,18 @@ def _scored(family: Family, noised: Noised, owner: int, start: int, end: int) ->
     return _Part(_SCORED, owner, shown[positions], positions)
 
 
-def _ranges(family: Family, positions: Ints, scored: np.ndarray, places: Ints) -> Ints:
-    """[tokens, up to 3, 2]: the keys of the shared prefix, of the clean copy, and of the scored stream."""
+def _ranges(family: Family, positions: Ints, scored: np.ndarray, places: Ints, stem: int) -> Ints:
+    """[tokens, up to 4, 2]: the keys of the stem, the shared prefix, the clean copy and the scored stream."""
     prefix, clean, _, shared, end = places.T
     visible, split = family.visible_end(positions, end), np.maximum(shared, family.clean_end(positions))
     own = np.arange(len(positions)) - positions
     bounds = [
-        (prefix, prefix + np.minimum(shared, visible)),
+        (0 * own - stem, 0 * own),
+        (prefix + stem, prefix + np.minimum(shared, visible)),
         (clean, clean + np.maximum(0, np.where(scored, split, visible) - shared)),
         ((own + split) * scored, (own + visible) * scored),
     ]
-    return np.stack([np.stack(pair, 1) for pair in bounds if (pair[1] > pair[0]).any()], 1)
+    return stem + np.stack([np.stack(pair, 1) for pair in bounds if (pair[1] > pair[0]).any()], 1)
 
 
 def _reads(family: Family, noised: Noised, positions: Ints, place: Ints) -> Ints:

@@ -37,6 +37,7 @@ class Tokenizer:
         opens = hf("a")["input_ids"][:1] == [self.start_id] != hf("a", add_special_tokens=False)["input_ids"][:1]
         self.opening: list[int] = [self.start_id] if opens else []
         """What this tokenizer puts before every text."""
+        self._breaks: dict[int, bool] = {}
         self._find_special_tokens()
 
     def _find_special_tokens(self) -> None:
@@ -117,7 +118,7 @@ class Tokenizer:
 
     def encode_prompts(self, prompts: Sequence[str | Messages]) -> list[list[int]]:
         """The same ids in training and generation: never empty, and with one start token at most."""
-        encoded = self.encode([p if isinstance(p, str) else self._render(p) for p in prompts])
+        encoded = self.encode([p if isinstance(p, str) else self.render(p) for p in prompts])
         return [
             (ids if ids[:1] == self.opening or not isinstance(prompt, str) else self.opening + ids) or [self.start_id]
             for prompt, ids in zip(prompts, encoded, strict=True)
@@ -127,6 +128,10 @@ class Tokenizer:
         """Each with exactly one end token."""
         encoded = self.encode([text.removesuffix(self.hf.eos_token) for text in texts], literal=True)
         return [[*ids, self.end_id] for ids in encoded]
+
+    def after_attempts(self, prompt: list[int], attempts: Iterable[Sequence[int]]) -> list[int]:
+        """The prompt for a revision: each earlier attempt follows it, closed by an end token."""
+        return [*prompt, *(token for attempt in attempts for token in (*attempt, self.end_id))]
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to the tokens `after`. Some tokenizers drop a leading space without them."""
@@ -143,6 +148,12 @@ class Tokenizer:
             pieces.append("" if unfinished else piece)
             start = start if unfinished else end
         return pieces
+
+    def line_ends(self, ids: Sequence[int]) -> list[int]:
+        """The indices of the tokens that end a line which is not blank."""
+        for token in set(ids) - self._breaks.keys():
+            self._breaks[token] = "\n" in self.decode([token])
+        return [i for i in range(1, len(ids)) if self._breaks[ids[i]] and not self._breaks[ids[i - 1]]]
 
     def _encode(self, texts: Sequence[str], literal: bool) -> list[list[int]]:
         if not texts:
@@ -161,14 +172,17 @@ class Tokenizer:
         specials = [[self.hf.convert_tokens_to_ids(piece)] for piece in pieces[1::2]]
         return [i for plain, special in zip(ids, [*specials, []], strict=True) for i in plain + special]
 
-    def _render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, continued: bool = False) -> str:
+        """Text for `encode`. It opens the assistant's turn or, if `continued`, leaves the last message open."""
         if not self.hf.chat_template:
             raise InputError("this model's tokenizer has no chat template; give the prompt as plain text")
         if not all(isinstance(m.get("role"), str) and isinstance(m.get("content"), str) for m in messages):
             raise InputError("each message needs a role and a content, both text")
         safe = [{**m, "content": self._spelling.sub(lambda s: _broken(s[0]), m["content"])} for m in messages]
         try:
-            return self.hf.apply_chat_template(safe, tokenize=False, add_generation_prompt=True)
+            return self.hf.apply_chat_template(
+                safe, tokenize=False, add_generation_prompt=not continued, continue_final_message=continued
+            )
         except jinja2.TemplateError as error:
             raise InputError(f"the chat template refused these messages: {error}") from error
 

@@ -117,6 +117,12 @@ class Transformer(nn.Module):
         """The input embeddings."""
         return self.head.weight if self.embedding is None else self.embedding
 
+    @property
+    def flops_per_token(self) -> int:
+        """Of the matrix products, with the head that it is read by."""
+        modules = self.layers, self.score or self.head
+        return 2 * sum(weight.numel() for module in modules for weight in module.parameters() if weight.ndim == 2)
+
     @torch.no_grad()
     def initialise(self, seed: int) -> "Transformer":
         """Small normal weights, and smaller still where a layer adds to the residual stream."""

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from diffusionlm.families.base import Example, Noised, TokenFamily
-from diffusionlm.families.likelihood import in_passes
 from diffusionlm.families.masked import Masked
+from diffusionlm.families.passes import in_passes
 from diffusionlm.families.scoring import score
 from diffusionlm.model.transformer import Transformer
 

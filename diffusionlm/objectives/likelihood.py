@@ -108,5 +108,5 @@ class Likelihood(Objective):
                     sizes += family.blocks(example).tolist()
             ahead += 1
         items, times = family.timed_noise(examples, np.random.default_rng([self.data.seed, step, 1]), self.schedule)
-        terms = np.concatenate(self.spread(lambda share: list(token_terms(self.transformer, family, share)), items))
+        terms = np.concatenate(self.spread(lambda share: token_terms(self.transformer, family, share), items))
         return least_variance_range(times, np.add.reduceat(terms, np.cumsum(sizes) - sizes) / sizes)

@@ -19,8 +19,8 @@ _THOUGHT_TEMPERATURES = "thought_temperature final_thought_temperature"
 @dataclass(frozen=True, kw_only=True)
 class LikelihoodOptions:
     objective: str | Callable[[Any], Any] = "nll"
-    """nll, draft, dpo, rpo, grpo, kimi, prm, ppo or rollout. From Python, also a function from token scores to a
-    summed loss."""
+    """nll, draft, dpo, rpo, grpo, kimi, prm, ppo, revise or rollout. From Python, also a function from token scores
+    to a summed loss."""
     noise_schedule: str | Callable[[Any], Any] | None = None
     """linear (the default) or cosine; for embedding, focused (the default), sqrt, linear or cosine. From Python,
     also a function a(t): the chance that a token is visible at time t, or for embedding the signal's share."""
@@ -33,7 +33,7 @@ class LikelihoodOptions:
 
     def __post_init__(self) -> None:
         if not callable(self.objective):
-            names = ["nll", "draft", "dpo", "rpo", "grpo", "kimi", "prm", "ppo", "rollout"]
+            names = ["nll", "draft", "dpo", "rpo", "grpo", "kimi", "prm", "ppo", "revise", "rollout"]
             check_choice("objective", self.objective, names)
         if isinstance(self.noise_schedule, str):
             check_choice("noise_schedule", self.noise_schedule, ["linear", "cosine", "sqrt", "focused"])
@@ -167,8 +167,8 @@ class ThoughtOptions:
 @dataclass(frozen=True, kw_only=True)
 class RoundOptions:
     task: str | None = None
-    """What checks an answer: arithmetic, countdown, sudoku, gsm8k (a final number) or math. By default that of a
-    generated data set."""
+    """What checks an answer: arithmetic, countdown, sudoku, gsm8k (a final number), math or arc_agi. By default that
+    of a generated data set."""
     reward: Sequence[str | Callable[..., float]] = ()
     """Rewards to add: think, for the format of <think> tags, or a function of the problem and the completion, as
     FILE.py:NAME or MODULE:NAME."""
@@ -177,7 +177,7 @@ class RoundOptions:
     group_size: int = 8
     """Samples for each prompt."""
     round_steps: int | None = None
-    """Updates in a round. By default 1 for grpo, 2 for ppo, 4 for kimi, 50 for prm and 100 for rpo."""
+    """Updates in a round. By default 1 for grpo, 2 for ppo, 4 for kimi, 50 for prm, and otherwise 100."""
     round_prompts: int | None = None
     """Prompts in a round. By default enough for each sample to be used about once; with fewer they are reused."""
 
@@ -199,7 +199,8 @@ class LossOptions:
     beta: float = 0.1
     """For dpo and rpo: the scale of the margin."""
     nll_weight: float | None = None
-    """For dpo and rpo: the weight on the chosen answer's loss for each token. By default 0 for dpo and 1 for rpo."""
+    """For dpo, rpo and prm: the weight on a chosen or right answer's loss for each token. By default 1 for rpo, and
+    otherwise 0. A small reward model learns far better with about 20."""
     preference_weight: float = 1.0
     """For dpo and rpo: the weight on the preference loss. 0 leaves fine-tuning on the chosen answers."""
     pairs_per_prompt: int = 4
@@ -232,6 +233,8 @@ class LossOptions:
     With outcome, only a whole solution is scored."""
     continuations: int = 8
     """For prm: samples from each step."""
+    attempts: int = 3
+    """For revise: the most wrong attempts before a right one."""
     verifier: str | Path | None = None
     """For ppo: the reward model that pays each step. Without one, the reward is paid at the end."""
     step_reward: str = "rise"
@@ -244,7 +247,7 @@ class LossOptions:
     def __post_init__(self) -> None:
         check_range(self, "beta clip clip_high value_weight", 0, above=True)
         check_range(self, "nll_weight preference_weight kl_weight entropy_weight tau length_weight", 0)
-        check_range(self, "pairs_per_prompt draws continuations", 1)
+        check_range(self, "pairs_per_prompt draws continuations attempts", 1)
         check_range(self, "gae_lambda", 0, 1)
         check_choice("ratio", self.ratio, ["token", "sequence", "geometric"])
         check_choice("normalise", self.normalise, ["tokens", "sequence", "constant"])

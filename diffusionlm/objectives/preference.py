@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffusionlm.decoding.draws import stream_key
-from diffusionlm.families.likelihood import in_passes
+from diffusionlm.families.passes import in_passes
 from diffusionlm.objectives.answers import Answer
 from diffusionlm.objectives.base import Batch
 from diffusionlm.objectives.rollouts import Posed

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffusionlm.decoding.draws import stream_key
-from diffusionlm.families.likelihood import in_passes
+from diffusionlm.families.passes import in_passes
 from diffusionlm.families.schedule import Floats
 from diffusionlm.objectives.answers import Answer, Scored
 from diffusionlm.objectives.base import Batch
@@ -28,7 +29,8 @@ class Prm(Rounds):
     def __init__(self, parts: Parts, sampler: Sampler, verifier: Verifier) -> None:
         super().__init__(parts, sampler)
         self.verifier = verifier
-        self.transformer.head.requires_grad_(False)  # it predicts no token
+        if not self.options.nll_weight:
+            self.transformer.head.requires_grad_(False)  # it predicts no token
 
     def prepare(self, posed: Sequence[Posed], groups: list[Group]) -> list[Group]:
         """Solutions that begin alike share the continuations of that beginning. A last step's label is the outcome."""
@@ -54,9 +56,14 @@ class Prm(Rounds):
         return Batch(answers, sum(len(answer.targets) for answer in answers), sum(answer.size for answer in answers))
 
     def loss(self, items: Sequence[Answer]) -> Tensor:
-        logits = self.verifier.logits([answer.example for answer in items])
+        """With `nll_weight` it goes on predicting the tokens of right solutions too (Cobbe et al., 2110.14168)."""
+        logits, scores = self.verifier.read([answer.example for answer in items])
         labels = logits.new_tensor([label for answer in items for label in answer.targets])
-        return F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        if weight := self.options.nll_weight:  # the batch's count is of steps
+            factors = [f for a in items for f in [bool(a.right) * len(a.targets) / len(a.tokens)] * len(a.tokens) + [0]]
+            loss = loss - weight * replace(scores, weights=logits.new_tensor(factors)).weighted_sum()
+        return loss
 
     def validation_loss(self) -> float | None:
         """Cross-entropy for each step. The scores set the best-scored sample of each group beside one sample."""

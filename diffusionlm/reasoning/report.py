@@ -54,11 +54,11 @@ def _section(parts: tuple[str, ...], arms: ByArm, out: Path) -> Iterator[str]:
         yield "Means over seeds, relative to the exact gradient's length. Variance is that of a batch of 256.\n"
         means = [(arm, *point) for arm, runs in arms.items() for point in figures.mean_by_temperature(runs)]
         rows = [[arm, f"{t:g}", *(f"{x:.2f}" for x in measures)] for arm, t, *measures in means]
-        yield from _table(["estimator", "temperature", "bias", "variance", "cosine"], rows)
+        yield from table(["estimator", "temperature", "bias", "variance", "cosine"], rows)
         yield from figure("estimators", figures.estimators)
         return
     headings = ["arm", "score", "each seed", "loss", "to 90%", "median", "seconds", "hard", "swap", "budget"]
-    yield from _table(headings, [_row(arm, runs) for arm, runs in arms.items()])
+    yield from table(headings, [_row(arm, runs) for arm, runs in arms.items()])
     if parts[0] == "driving":
         yield f"\nA policy that ignores the chain has a loss of at least {BLIND_LOSS}."
         yield from figure("paths", figures.paths)
@@ -67,7 +67,7 @@ def _section(parts: tuple[str, ...], arms: ByArm, out: Path) -> Iterator[str]:
         rows = [
             [arm, str(r["seed"]), *(f"{n:.1f}" for n in r["thoughts_by_length"])] for arm in arms for r in arms[arm]
         ]
-        yield from _table(["arm", "seed", *map(str, range(1, LONGEST + 1))], rows)
+        yield from table(["arm", "seed", *map(str, range(1, LONGEST + 1))], rows)
     yield from figure("curves", figures.curves)
 
 
@@ -95,5 +95,5 @@ def _row(arm: str, runs: Sequence[Record]) -> list[str]:
     ]
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows)]

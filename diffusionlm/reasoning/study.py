@@ -1,46 +1,29 @@
 """Running a study's trials side by side, and keeping each result as it comes, so that a study resumes."""
 
-import json
 import logging
-import os
-import threading
-import time
 from collections.abc import Iterator
 from concurrent import futures
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import loky
 import torch
-from filelock import FileLock, Timeout
 
 from diffusionlm.errors import InputError
-from diffusionlm.files import is_occupied
+from diffusionlm.files import is_occupied, locked
+from diffusionlm.journal import Journal
 from diffusionlm.options import called_with
 from diffusionlm.reasoning.arms import ARMS
 from diffusionlm.reasoning.gradients import estimator, measure_estimator
 from diffusionlm.reasoning.options import StudyOptions
 from diffusionlm.reasoning.trial import Condition, Record, Trial, run_trial
 from diffusionlm.reasoning.tuning import tune
-from diffusionlm_kernels.hardware import keep_freed_memory
+from diffusionlm.reasoning.workers import workers
 
 log = logging.getLogger(__name__)
 
 
-class Ledger:
-    """A file with a line for each finished trial."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.records = path, list[Record]()
-        *lines, self._unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
-        for number, line in enumerate([*lines, self._unfinished], 1):
-            try:
-                self.records += [json.loads(line)] if line.strip() else []
-            except ValueError as error:
-                if number <= len(lines):
-                    raise InputError(f"{path}, line {number} is damaged; delete it to run that again") from error
-                os.truncate(path, path.stat().st_size - len(line))  # a write was cut short
-                self._unfinished = b""
+class Ledger(Journal):
+    """A line for each finished trial."""
 
     def find(self, trial: Trial) -> Record | None:
         record = next((r for r in self.records if trial.identity.items() <= r.items()), None)
@@ -49,10 +32,7 @@ class Ledger:
         return record
 
     def add(self, trial: Trial, record: Record) -> None:
-        self.records.append(record := record | {"budget": trial.budget, "settings": asdict(trial.arm)})
-        with self.path.open("a") as file:
-            file.write("\n" * bool(self._unfinished) + json.dumps(record) + "\n")
-        self._unfinished = b""
+        self.extend([record | {"budget": trial.budget, "settings": asdict(trial.arm)}])
 
 
 @called_with(StudyOptions)
@@ -63,12 +43,14 @@ def study(options: StudyOptions) -> list[Record]:
     out = Path(options.out).expanduser()
     if is_occupied(out, ignoring=(".lock",)) and not any((out / f).exists() for f in ("results.jsonl", "tuning.jsonl")):
         raise InputError(f"{out} exists and is not a study; choose another out")
-    try:
-        lock = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout as error:
-        raise InputError(f"another process is running a study in {out}") from error
-    with lock:
+    with locked(out):
         results, tuning = Ledger(out / "results.jsonl"), Ledger(out / "tuning.jsonl")
+        if any((record["study"] == "search") != (options.name == "search") for record in results.records):
+            raise InputError(f"{out} holds another kind of study; search needs a folder of its own")
+        if options.name == "search":
+            from diffusionlm.reasoning.search_study import study_search
+
+            return study_search(options, out, results)
         _run(options, results, tuning)
         write_report(results.records, out)
     log.info("The report is %s", out / "report.md")
@@ -91,8 +73,7 @@ def _trials(options: StudyOptions, tuning: Ledger) -> Iterator[Trial]:
 def _run(options: StudyOptions, results: Ledger, tuning: Ledger) -> None:
     work = measure_estimator if options.name == "gradients" else run_trial
     processes, running = options.processes or torch.get_num_threads(), dict[futures.Future[Record], Trial]()
-    # Unlike the standard library's, loky's workers do not run the user's script again.
-    with loky.ProcessPoolExecutor(processes, initializer=_start_worker, initargs=(os.getpid(),)) as pool:
+    with workers(processes) as pool:
         while True:
             waiting = [t for t in _trials(options, tuning) if t not in running.values() and not results.find(t)]
             waiting.sort(key=lambda trial: (not trial.cutoff, trial.seed))
@@ -104,16 +85,3 @@ def _run(options: StudyOptions, results: Ledger, tuning: Ledger) -> None:
                 (tuning if trial.cutoff else results).add(trial, record)
                 summary = "{arm}, seed {seed}: {score:.3f} after {trajectories:,} trajectories, {seconds:.0f} s"
                 log.info("%s%s", "Tuning " * bool(trial.cutoff), summary.format(**record))
-
-
-def _start_worker(parent: int) -> None:
-    """One thread, so that a result does not depend on the number of cores; and never outlive the study."""
-
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-    torch.set_num_threads(1)
-    keep_freed_memory()

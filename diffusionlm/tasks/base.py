@@ -12,6 +12,8 @@ class Problem:
     """The reference, which may be a whole worked solution."""
     row: Mapping[str, Any] = field(default_factory=dict)
     """Every field of the row that it came from."""
+    place: str = field(default="", compare=False)
+    """Where that row is."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,15 @@ class Task:
     """Whether an extracted answer solves the problem."""
     check_problem: Callable[[Problem], None]
     """Raises `InputError` for a problem that no answer could solve."""
-    pose: Callable[[dict[str, Any]], dict[str, Any]] = dict
-    """Adds a prompt to a row in a publisher's own format."""
+    pose: Callable[[dict[str, Any]], list[dict[str, Any]]] = lambda row: [row]
+    """From a row in a publisher's own format to a row with a prompt for each problem in it."""
+    columns: tuple[str, ...] = ()
+    """For such a format, column names by which its header is known."""
+    stop: tuple[str, ...] = ()
+    """Strings that end a completion, unless it is a chat's."""
+    new_tokens: int | None = None
+    """What evaluation allows a completion by default."""
+    runs_code: bool = False
 
     def is_right(self, problem: Problem, completion: str) -> bool:
         return (answer := self.extract(completion)) is not None and self.matches(problem, answer)

@@ -81,4 +81,4 @@ def _solves(problem: Problem, expression: str) -> bool:
     return result == problem.row["target"] and sorted(used) == sorted(problem.row["nums"])
 
 
-COUNTDOWN = Task(_expression, _solves, lambda problem: None, _pose)
+COUNTDOWN = Task(_expression, _solves, lambda problem: None, lambda row: [_pose(row)], ("nums", "input"))

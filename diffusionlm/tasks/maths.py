@@ -78,4 +78,4 @@ def _math_verify() -> Any:
 
 
 NUMBER = Task(final_number, lambda problem, answer: answer == final_number(problem.answer or ""), _check_number)
-MATH = Task(_expression, _equivalent, _check_expression)
+MATH = Task(_expression, _equivalent, _check_expression, new_tokens=1024)

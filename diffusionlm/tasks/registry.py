@@ -4,16 +4,25 @@ import inspect
 import random
 import zlib
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 from diffusionlm.errors import InputError
 from diffusionlm.options import check_choice
+from diffusionlm.tasks.arc import ARC_AGI
 from diffusionlm.tasks.base import Drawn, Task
 from diffusionlm.tasks.countdown import COUNTDOWN, draw_countdown
 from diffusionlm.tasks.maths import MATH, NUMBER, draw_arithmetic
 from diffusionlm.tasks.sudoku import SUDOKU, draw_sudoku
 
-TASKS: dict[str, Task] = {"arithmetic": NUMBER, "countdown": COUNTDOWN, "sudoku": SUDOKU, "gsm8k": NUMBER, "math": MATH}
+TASKS: dict[str, Task] = {
+    "arithmetic": NUMBER,
+    "countdown": COUNTDOWN,
+    "sudoku": SUDOKU,
+    "gsm8k": replace(NUMBER, new_tokens=256),
+    "math": MATH,
+    "arc_agi": ARC_AGI,
+}
 GENERATORS: dict[str, Callable[..., Drawn]] = {
     "arithmetic": draw_arithmetic,
     "countdown": draw_countdown,

@@ -63,4 +63,6 @@ def _grid(text: str) -> str | None:
     return marked if len(marked) == 16 else digits[-16:] if len(digits) >= 16 else None
 
 
-SUDOKU = Task(_grid, lambda problem, grid: grid in _fillings(problem.row["puzzle"]), _check, _pose)
+SUDOKU = Task(
+    _grid, lambda problem, grid: grid in _fillings(problem.row["puzzle"]), _check, lambda row: [_pose(row)], ("puzzle",)
+)

@@ -11,7 +11,9 @@ from diffusionlm.training.options import TrainOptions
 
 def peak_lr(options: TrainOptions, width: int) -> float:
     name = options.objective_name
-    scale = 0.25 if options.preset or name == "draft" else 0.025 if name in ("nll", "prm", "rollout") else 0.0025
+    scale = (
+        0.25 if options.preset or name == "draft" else 0.025 if name in ("nll", "prm", "revise", "rollout") else 0.0025
+    )
     return options.lr or scale * (10 if options.lora_rank else 1) / width
 
 

@@ -29,7 +29,8 @@ _USED = {
     "rpo": {*_PREFERENCE, *_ROUNDS, "pairs_per_prompt"},
     "grpo": {*_CLIPPED, *_GROUPS, *_ROUNDS, "scale_rewards"},
     "kimi": {*_GROUPS, *_ROUNDS, "tau"},
-    "prm": {*_ROUNDS, "labels", "continuations"} - {"reward", "reward_weights"},
+    "prm": {*_ROUNDS, "labels", "continuations", "nll_weight"} - {"reward", "reward_weights"},
+    "revise": {*_ROUNDS, "attempts", "draws"} - {"reward", "reward_weights"},
     "ppo": {*_CLIPPED, *_ROUNDS, "verifier", "step_reward", "gae_lambda", "value_weight"},
     "rollout": {*_names(ThoughtOptions), *_ADAPTERS, "answer_length", "chat", "completion_column"},
 }
@@ -51,7 +52,7 @@ def check_objective(options: TrainOptions) -> None:
         raise InputError(f"{', '.join(refused)} cannot be used with the {name} objective")
     if options.preset and (name not in ("nll", "rollout") or options.lora_rank):
         raise InputError(f"{'lora_rank' if options.lora_rank else name} starts from a trained model, not a preset")
-    if name in ("grpo", "kimi", "rpo") and options.group_size < 2:
+    if name in ("grpo", "kimi", "rpo", "revise") and options.group_size < 2:
         raise InputError(f"{name} compares the samples of a group, so group_size must be at least 2")
     if name in ("grpo", "kimi", "ppo", "prm") and options.batch_size % options.group_size:
         raise InputError(f"batch_size ({options.batch_size}) must be a multiple of group_size ({options.group_size})")

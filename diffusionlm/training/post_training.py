@@ -1,6 +1,7 @@
 """From options to an objective that learns from preferences or rewards."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +19,7 @@ from diffusionlm.objectives.answers import Answer, Estimator
 from diffusionlm.objectives.base import Objective
 from diffusionlm.objectives.policy import Grpo, Kimi
 from diffusionlm.objectives.preference import Dpo, Rpo
+from diffusionlm.objectives.revising import Revise
 from diffusionlm.objectives.rollouts import Posed, Sampler
 from diffusionlm.objectives.rounds import Group, Parts, Reference
 from diffusionlm.objectives.stepwise import Ppo, Prm
@@ -29,6 +31,12 @@ from diffusionlm.training.setup import Setup, digest_of
 from diffusionlm.training.starting import pretrained
 from diffusionlm.verifier import Verifier, load_verifier
 
+_BY_ROUNDS: dict[str, Callable[[Parts, Sampler], Objective]] = {
+    "rpo": Rpo,
+    "kimi": Kimi,
+    "grpo": Grpo,
+    "revise": Revise,
+}
 _UNSCORED = ("revision", "guidance", "approximate_cache", "suffix", "top_k", "top_p")
 
 
@@ -89,7 +97,7 @@ def rounds(setup: Setup) -> tuple[Objective, Digest]:
         objective = Ppo(parts, sampler, verifier)
         identity += fingerprint(verifier.model.transformer) if verifier else ""
     else:
-        objective = (Rpo if name == "rpo" else Kimi if name == "kimi" else Grpo)(parts, sampler)
+        objective = _BY_ROUNDS[name](parts, sampler)
     return objective, digest_of([(p.prompt, p.problem.answer) for p in posed + held], identity)
 
 
@@ -97,7 +105,7 @@ def _rewards(setup: Setup) -> Rewards:
     options = setup.options
     task = options.task or setup.source.task
     if not (task or options.reward):
-        wanted = "a task" if options.objective == "prm" else "a task or a reward"
+        wanted = "a task" if options.objective in ("prm", "revise") else "a task or a reward"
         raise InputError(f"{options.objective} needs {wanted} to judge answers by; the tasks are {', '.join(TASKS)}")
     weights = options.reward_weights or [1.0] * len(options.rewards)
     return Rewards(TASKS[task] if task else None, list(zip(map(find_reward, options.rewards), weights, strict=True)))

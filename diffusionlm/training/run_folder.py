@@ -3,19 +3,19 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from diffusionlm.errors import InputError
-from diffusionlm.files import atomic, is_occupied, read_json, remove
+from diffusionlm.files import atomic, is_occupied, locked, read_json, remove, write_json
 from diffusionlm.model.checkpoint import FORMAT_VERSION, saved_steps
 from diffusionlm.objectives.base import Product
+from diffusionlm.options import as_json, differences, record_of
 from diffusionlm.training.options import TrainOptions
 
 Digest = Callable[[int | None], tuple[int, str]]
@@ -42,7 +42,7 @@ class RunFolder:
     def __init__(self, options: TrainOptions) -> None:
         self.path = Path(options.out).expanduser()
         self.options = options
-        self.record = {f.name: _as_json(getattr(options, f.name)) for f in fields(options)}
+        self.record = record_of(options)
         self.metrics = self.path / "metrics.jsonl"
         is_run = (self.path / "run.json").exists()
         if not is_run and is_occupied(self.path, ignoring=(".lock", ".run.json.partial")):
@@ -58,10 +58,9 @@ class RunFolder:
         if not options.resume:
             raise InputError(f"{self.path} already holds a run; pass --resume to continue it, or choose another out")
         # An option that is newer than the run had its default value then.
-        before = {f.name: _as_json(f.default) for f in fields(options)} | self.previous["options"]
-        changed = [f"{k} was {before[k]}, now {v}" for k, v in self.record.items() if k not in _FREE and before[k] != v]
-        if changed:
-            raise InputError(f"cannot resume {self.path} with other options: {'; '.join(changed)}")
+        before = {f.name: as_json(f.default) for f in fields(options)} | self.previous["options"]
+        if changed := differences(before, self.record, _FREE):
+            raise InputError(f"cannot resume {self.path} with other options: {changed}")
         if self.latest is None and logged > min(before["save_every"], options.steps):
             raise InputError(f"cannot resume {self.path}: it made {logged} updates, but its checkpoints are gone")
         if self.progress.step > options.steps:
@@ -74,17 +73,12 @@ class RunFolder:
     @contextmanager
     def claim(self, digest: Digest) -> Iterator[None]:
         """Lock the folder, record the options, and forget what happened after the latest checkpoint."""
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout as error:
-            raise InputError(f"another process is training in {self.path}") from error
-        with lock:
+        with locked(self.path):
             # Preparing the data can take long enough for another run to come and go.
             if RunFolder(self.options).latest != self.latest:
                 raise InputError(f"another process has just trained in {self.path}")
             record = {"format_version": FORMAT_VERSION, "options": self.record, "data": digest(None)}
-            with atomic(self.path / "run.json") as scratch:
-                scratch.write_text(json.dumps(record, indent=2) + "\n")
+            write_json(self.path / "run.json", record)
             with self.metrics.open("ab+") as file:
                 file.seek(0)
                 file.truncate(sum(len(file.readline()) for _ in range(self.progress.step)))
@@ -118,12 +112,3 @@ class RunFolder:
             return load_file(self.latest / "optimiser.safetensors") if self.latest else None
         except (OSError, SafetensorError) as error:
             raise InputError(f"{self.latest}: optimiser.safetensors is missing or damaged: {error}") from error
-
-
-def _as_json(value: Any) -> Any:
-    def describe(x: Any) -> Any:
-        if is_dataclass(x) and not isinstance(x, type):
-            return asdict(x)
-        return getattr(x, "__qualname__", type(x).__qualname__) if callable(x) else str(x)
-
-    return json.loads(json.dumps(value, default=describe))

@@ -50,6 +50,12 @@ def weighted_log_prob(hidden: Tensor, weight: Tensor, targets: Tensor, banned: i
     return _WeightedLogProb.apply(hidden, weight, targets, banned, factors)
 
 
+def likeliest(hidden: Tensor, weight: Tensor, banned: int | None) -> Tensor:
+    """Each state's likeliest token."""
+    dtype = compute_dtype(hidden)
+    return torch.cat([logits.argmax(-1) for _, logits in _chunks(hidden.to(dtype), weight.to(dtype), banned)])
+
+
 def log_totals(logits: Tensor) -> Tensor:
     """logsumexp of each row, without a gradient."""
     if not has_cpu_kernel(logits) or logits.stride(1) != 1:

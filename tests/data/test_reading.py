@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from diffusionlm import InputError, files
+from diffusionlm import InputError, files, files
 from diffusionlm.data import source
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.prompts import Question, read_questions
@@ -188,3 +188,29 @@ def test_a_misnamed_source_is_not_taken_for_none(tmp_path):
     (path := tmp_path / "rows.jsonl").write_text('{"quelle": "a", "trg": "b"}')
     with pytest.raises(InputError, match="no usable column among quelle, trg"):
         list(Source(path, SourceOptions()).records())
+
+
+@pytest.mark.parametrize(
+    ("text", "encodings"),
+    [
+        ("x\u00b2+y\u00b2=z\u00b2 \u00b1 \u00bd \u00f7 \u00a7", ["utf-8", "utf-16", "cp1252"]),
+        ("na\u00efve caf\u00e9", ["utf-8", "utf-8-sig", "cp1252"]),
+        ("The cat sat.", ["utf-16-le", "utf-16-be"]),
+        ("\u042d\u0442\u043e \u043c\u043e\u0439 \u043d\u043e\u0432\u044b\u0439 \u0444\u0430\u0439\u043b.", ["cp1251"]),
+        ("\u3053\u308c\u306f \u30c6\u30b9\u30c8\u3067\u3059\u3002", ["utf-8", "utf-16", "cp932"]),
+    ],
+)
+def test_encodings_in_short_files_and_beyond_the_sample(tmp_path, monkeypatch, text, encodings):
+    for encoding in encodings:
+        for sample in (2**22, *range(500, 504)):
+            monkeypatch.setattr(files, "_SAMPLE", sample)
+            (path := tmp_path / "a.txt").write_bytes(
+                (whole := f"{text}\n" * (1 if sample > 504 else 99)).encode(encoding)
+            )
+            with files.open_text(path) as file:
+                assert file.read() == whole
+
+
+def test_a_stray_byte_in_utf8_is_named(tmp_path):
+    with pytest.raises(InputError, match="line 9: a byte is not UTF-8"):
+        list(read_questions(written(tmp_path, "a.txt", "caf\u00e9\n".encode() * 8 + b"\xe9\n")))

@@ -9,6 +9,7 @@ from diffusionlm import InputError
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.source import Source
 from diffusionlm.evaluation.options import EvalOptions
+from diffusionlm.evaluation.results import Results
 from diffusionlm.evaluation.seq2seq import seq2seq, text_metrics
 
 
@@ -57,6 +58,6 @@ def test_references_are_written_as_a_lossy_tokenizer_writes_them(scripted, tmp_p
     model.tokenizer.hf.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
     answer = [*model.tokenizer.encode(["The Cat"])[0], model.tokenizer.end_id]
     (path := tmp_path / "rows.jsonl").write_text('{"trg": "The Cat"}')
-    found = seq2seq(model, Source(path, SourceOptions()), EvalOptions(model="", task="seq2seq", data=path))
+    found = seq2seq(model, Source(path, SourceOptions()), EvalOptions(model="", task="seq2seq", data=path), Results())
     assert {m.metric: m.value for m in found}["exact_match"] == 1
     assert "as it writes them" in caplog.text

@@ -1,0 +1,1 @@
+"""Spending more compute on an answer at test time."""
