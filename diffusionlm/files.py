@@ -77,6 +77,9 @@ def atomic(path: Path) -> Iterator[Path]:
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
         scratch.replace(path)
+        if os.name == "posix":  # the new name must be on disk before an older version is deleted
+            os.fsync(folder := os.open(path.parent, os.O_RDONLY))
+            os.close(folder)
     finally:
         remove(scratch)
 

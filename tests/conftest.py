@@ -2,7 +2,11 @@ import copy
 import json
 import os
 import random
+import socket
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -229,3 +233,23 @@ def lenient_task(monkeypatch):
     """The gsm8k task, changed so that a random model is right about half the time."""
     monkeypatch.setitem(TASKS, "gsm8k", Task(str, lambda problem, text: len(text) % 2 == 0, lambda problem: None))
     return "gsm8k"
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """Run a command on two real CPU processes under `accelerate launch`, with one of the project's launch files."""
+
+    def run(entry, options, config="cpu-2", succeeds=True):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        file = Path(__file__).parents[1] / f"train/accelerate/{config}.yaml"
+        command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", file, "--num_processes", 2]
+        command += ["--main_process_port", port, *entry, *(x for k, v in options.items() for x in (f"--{k}", v))]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment, timeout=240)
+        assert (done.returncode == 0) == succeeds, done.stderr
+        assert "2 x cpu" in done.stderr or "eval" in entry
+        return done
+
+    return run

@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -79,16 +79,18 @@ def tokenise(source: Source, tokenizer: Tokenizer, seq_len: int, limit: int | No
     return corpus
 
 
-def train_tokenizer(source: Source, vocab_size: int) -> Tokenizer:
-    """A BPE learnt from the start of the source."""
+def train_tokenizer(sources: Sequence[Source], vocab_size: int) -> Tokenizer:
+    """A BPE learnt from the start of each source."""
 
     def texts() -> Iterator[str]:
-        for batch in itertools.islice(_batches(source.records()), _BPE_CHARACTERS // _BATCH_CHARACTERS):
-            for record in batch:
-                yield from _texts(record)
+        for source in sources:
+            count = max(1, _BPE_CHARACTERS // _BATCH_CHARACTERS // len(sources))
+            for batch in itertools.islice(_batches(source.records()), count):
+                for record in batch:
+                    yield from _texts(record)
 
-    key = [source.identity(), vocab_size]
-    return Tokenizer.load(cached(source.options, key, lambda to: Tokenizer.train(texts(), vocab_size).save(to)))
+    key = [*(source.identity() for source in sources), vocab_size]
+    return Tokenizer.load(cached(sources[0].options, key, lambda to: Tokenizer.train(texts(), vocab_size).save(to)))
 
 
 def cached(options: SourceOptions, key: list[Any], build: Callable[[Path], None]) -> Path:

@@ -18,6 +18,7 @@ Drawn = TypeVar("Drawn", covariant=True)
 
 STREAM_CHUNK = 8192
 """Streamed examples are shuffled in chunks of this many, so reading further never changes the earlier order."""
+_PATTERN = 10_000  # examples, after which a mixture repeats its order of sources
 
 
 def shuffled(index: int, size: int, key: object) -> int:
@@ -135,13 +136,39 @@ class Rows(Protocol[Drawn]):
     def train_example(self, index: int, epoch: int, seed: int) -> Drawn: ...
 
 
+def shares_of(weights: Sequence[float]) -> list[float]:
+    return [weight / sum(weights) for weight in weights]
+
+
+class Mixture(Generic[Item]):
+    """Several sources, evenly interleaved in a pattern that repeats. Each has its own order and its own epochs."""
+
+    def __init__(self, parts: Sequence[Rows[Item]], shares: Sequence[float]) -> None:
+        self.parts, self._counts = parts, [max(1, round(share * _PATTERN)) for share in shares]
+        places = [((k + 0.5) / count, part, k) for part, count in enumerate(self._counts) for k in range(count)]
+        self._pattern = [place[1:] for place in sorted(places)]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def locate(self, offset: int) -> tuple[Rows[Item], int]:
+        """The source of the run's example `offset`, and how many it has given before."""
+        repeats, place = divmod(offset, len(self._pattern))
+        part, earlier = self._pattern[place]
+        return self.parts[part], repeats * self._counts[part] + earlier
+
+
 @dataclass(frozen=True)
 class TrainingData(Generic[Item]):
-    train: Rows[Item]
+    train: Rows[Item] | Mixture[Item]
     validation: list[Item]
     batch_size: int
     seed: int
     streamed: bool = False
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.train.parts[0] if isinstance(self.train, Mixture) else self.train, Windows)
 
     def batch(self, step: int) -> list[Item]:
         """The examples of update `step`."""
@@ -149,11 +176,12 @@ class TrainingData(Generic[Item]):
 
     def take(self, start: int, count: int) -> list[Item]:
         """From an endless order in which each epoch visits every example once."""
-        batch, size = [], len(self.train)
+        batch = []
         for offset in range(start, start + count):
-            epoch, index = divmod(offset, size)
+            rows, given = self.train.locate(offset) if isinstance(self.train, Mixture) else (self.train, offset)
+            epoch, index = divmod(given, size := len(rows))
             chunk = STREAM_CHUNK if self.streamed and not epoch else size
             first = index - index % chunk
             index = first + shuffled(index - first, min(chunk, size - first), (self.seed, epoch, first))
-            batch.append(self.train.train_example(index, epoch, self.seed))
+            batch.append(rows.train_example(index, epoch, self.seed))
         return batch

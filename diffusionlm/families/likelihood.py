@@ -40,6 +40,18 @@ def log_likelihoods(
     return totals
 
 
+def validation_terms(
+    transformer: Transformer, family: TokenFamily, examples: Sequence[Example]
+) -> list[tuple[float, int]]:
+    """Each answer's log-likelihood and length, on noise that is always the same."""
+    totals = log_likelihoods(transformer, family, examples, draws=2, seed=0).mean(1).tolist()
+    return [(total, example.answer_length) for total, example in zip(totals, examples, strict=True)]
+
+
+def loss_per_token(terms: Sequence[tuple[float, int]]) -> float | None:
+    return -sum(total for total, _ in terms) / sum(length for _, length in terms) if terms else None
+
+
 def token_terms(transformer: Transformer, family: TokenFamily, items: Sequence[Noised]) -> list[Floats]:
     """For each item, every answer token's weighted log-probability, which is zero where it is not scored."""
     terms, examples = [noised.weights.copy() for noised in items], [noised.example for noised in items]

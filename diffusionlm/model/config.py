@@ -32,6 +32,7 @@ PRESETS = {
     "base": ModelSize(layers=12, width=768, heads=12, mlp_width=2048),
     "medium": ModelSize(layers=24, width=1024, heads=16, mlp_width=3072, key_heads=8),
     "1b": ModelSize(layers=16, width=2048, heads=32, mlp_width=8192, key_heads=8),
+    "8b": ModelSize(layers=32, width=4096, heads=32, mlp_width=14336, key_heads=8),
 }
 
 

@@ -26,7 +26,7 @@ class Rope:
 def _frequencies(config: TransformerConfig) -> Tensor:
     """Scaling slows the waves that turn few times within the original context, and keeps those that turn often."""
     size, theta, scaling = config.head_size, config.rope_theta, config.rope_scaling
-    frequencies = 1.0 / theta ** (torch.arange(0, size, 2).float() / size)
+    frequencies = 1.0 / theta ** (torch.arange(0, size, 2, device="cpu").float() / size)
     if scaling is None:
         return frequencies
     kept = torch.zeros(size // 2)
@@ -39,5 +39,5 @@ def _frequencies(config: TransformerConfig) -> Tensor:
             for beta in ("beta_fast", "beta_slow")
         )
         low, high = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
-        kept = 1 - (torch.arange(size // 2) - low) / (high - low or 0.001)
+        kept = 1 - (torch.arange(size // 2, device="cpu") - low) / (high - low or 0.001)
     return torch.lerp(frequencies / scaling["factor"], frequencies, kept.clamp(0, 1))

@@ -58,7 +58,7 @@ class Tokenizer:
             # The model's config is not needed, and can name code that transformers would ask to run.
             plain = {"config": transformers.PreTrainedConfig()} if named and _names_code(Path(name)) else {}
             return Tokenizer(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **plain))
-        except (OSError, ValueError) as error:
+        except Exception as error:  # tokenizers raises the base class
             raise InputError(f"cannot load a tokenizer from {name}: {str(error).splitlines()[0]}") from error
 
     @staticmethod

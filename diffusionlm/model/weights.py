@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -24,8 +25,10 @@ Names = Mapping[str, list[str]]
 def write_weights(
     folder: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None, name: str = WEIGHTS
 ) -> None:
+    """The file's own header holds a checksum of each tensor."""
+    checksums = json.dumps({key: _checksum(tensor) for key, tensor in sorted(tensors.items())})
     with atomic(folder / name) as scratch:
-        save_file(tensors, scratch, metadata)
+        save_file(tensors, scratch, {"crc32": checksums, **(metadata or {})})
 
 
 def write_shards(folder: Path, tensors: dict[str, Tensor]) -> None:
@@ -47,8 +50,12 @@ def fingerprint(module: nn.Module) -> str:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    return {name: read_tensor(path, name).clone() for name in tensor_names(path)}
+
+
+def tensor_names(path: Path) -> list[str]:
     with _open(path) as file:
-        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return file.keys()
 
 
 def read_weights(
@@ -63,8 +70,7 @@ def read_weights(
     names = names or {name: [name] for name in module.state_dict()}
     index, stored = folder / _SHARD_INDEX, dict[str, Path]()
     for shard in sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [WEIGHTS]:
-        with _open(folder / shard) as file:
-            stored |= dict.fromkeys(file.keys(), folder / shard)
+        stored |= dict.fromkeys(tensor_names(folder / shard), folder / shard)
     wanted = {part for parts in names.values() for part in parts}
     extra = {name for name in stored.keys() - wanted if not redundant(name)}
     for fault, tensors in (("missing", wanted - stored.keys()), ("unexpected", extra)):
@@ -73,7 +79,7 @@ def read_weights(
     weights = {}
     # The largest come first, while there is little else in memory beside their mapped pages.
     for name, empty in sorted(module.state_dict().items(), key=lambda item: -item[1].numel()):
-        parts = [_mapped(stored[part], part) for part in names[name]]
+        parts = [read_tensor(stored[part], part) for part in names[name]]
         if any(p.shape[1:] != empty.shape[1:] for p in parts) or sum(map(len, parts)) != len(empty):
             raise InputError(f"{', '.join(names[name])}: the shape does not match the config's {tuple(empty.shape)}")
         kind = dtype if dtype and empty.is_floating_point() else parts[0].dtype
@@ -83,10 +89,17 @@ def read_weights(
     module.load_state_dict(weights, assign=True)
 
 
-def _mapped(path: Path, name: str) -> Tensor:
+def read_tensor(path: Path, name: str) -> Tensor:
     """The file is mapped anew for each tensor, since the pages that a mapping has read stay in memory with it."""
     with _open(path) as file:
-        return file.get_tensor(name)
+        tensor, checksums = file.get_tensor(name), (file.metadata() or {}).get("crc32")
+    if checksums and f"{json.dumps(name)}: {_checksum(tensor)}" not in checksums:
+        raise InputError(f"{path.name} is damaged: {name} does not match its checksum")
+    return tensor
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().flatten().view(torch.uint8).cpu().numpy().data)
 
 
 def _open(path: Path) -> safe_open:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffusionlm import overlap
-from diffusionlm.data.examples import TrainingData, Windows
+from diffusionlm.data.examples import TrainingData
 from diffusionlm.families.base import Example, Ints
 from diffusionlm.families.embedding import Embedding
 from diffusionlm.families.prediction import Packing, Predictor
@@ -138,7 +138,7 @@ class Denoising(Objective):
     def batch(self, step: int) -> Batch:
         rng, examples = np.random.default_rng([self.data.seed, step]), self.data.batch(step)
         tokens = sum(len(example.tokens) for example in examples)
-        if isinstance(self.data.train, Windows):  # half get a clean beginning, so that the model can continue a prompt
+        if self.data.is_text:  # half get a clean beginning, so that the model can continue a prompt
             cuts = np.where(rng.random(len(examples)) < 0.5, 1, rng.integers(1, len(examples[0].tokens), len(examples)))
             examples = [replace(example, prompt_length=int(cut)) for example, cut in zip(examples, cuts, strict=True)]
         history = self.saved_state["losses"] or [[]] * self.family.diffusion_steps
@@ -176,7 +176,7 @@ class Denoising(Objective):
         prompts = [e.tokens[: e.prompt_length].tolist() for e in examples]
         ends, decode = self.model.stop_ids, self.model.tokenizer.decode
         answers = [decode([t for t in e.tokens[e.prompt_length :].tolist() if t not in ends]) for e in examples]
-        free = [isinstance(self.data.train, Windows) or p == [self.model.tokenizer.start_id] for p in prompts]
+        free = [self.data.is_text or p == [self.model.tokenizer.start_id] for p in prompts]
         pool = list(compress(answers, free))[:_MOST_REFERENCES]
         references = [[answer, *pool] if alone else [answer] for answer, alone in zip(answers, free, strict=True)]
         sample = partial(self.model.generate, steps=_SAMPLED_STEPS, temperature=1.0, batch_size=_VALIDATION_BATCH)

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from diffusionlm.data.examples import TrainingData, Windows
+from diffusionlm.data.examples import TrainingData
 from diffusionlm.families.base import Example, Noised, TokenFamily
 from diffusionlm.families.block import Block
-from diffusionlm.families.likelihood import log_likelihoods, token_terms
+from diffusionlm.families.likelihood import loss_per_token, token_terms, validation_terms
 from diffusionlm.families.masked import Masked
 from diffusionlm.families.schedule import SURVIVALS, Floats, NoiseSchedule
 from diffusionlm.families.scoring import Scores, score
@@ -19,7 +20,6 @@ from diffusionlm.objectives.options import LikelihoodOptions
 
 _SHORTENED_BATCHES = 0.01  # LLaDA's share of batches cut to a random length, so that short canvases work
 _SEARCH_BLOCKS = 2048
-_VALIDATION_DRAWS = 2
 
 
 def negative_log_likelihood(scores: Scores) -> Tensor:
@@ -64,7 +64,7 @@ class Likelihood(Objective):
         family, metrics = self.family, {}
         rng = np.random.default_rng([self.data.seed, step])
         examples = self.data.batch(step)
-        if isinstance(family, Masked) and isinstance(self.data.train, Windows) and rng.random() < _SHORTENED_BATCHES:
+        if isinstance(family, Masked) and self.data.is_text and rng.random() < _SHORTENED_BATCHES:
             length = rng.integers(2, len(examples[0].tokens) + 1)
             examples = [Example(example.tokens[:length], 1) for example in examples]
         tokens = sum(len(example.tokens) for example in examples)
@@ -84,17 +84,11 @@ class Likelihood(Objective):
     def validation_loss(self) -> float | None:
         """Nats for each token, over the whole range of noise whatever range is trained on."""
         examples = [self._filled(example) for example in self.data.validation]
-        if not examples:
-            return None
-        totals = self.spread(
-            lambda share: log_likelihoods(self.transformer, self.family, share, _VALIDATION_DRAWS, 0).mean(1).tolist(),
-            examples,
-        )
-        return -sum(totals) / sum(example.answer_length for example in examples)
+        return loss_per_token(self.spread(partial(validation_terms, self.transformer, self.family), examples))
 
     def _filled(self, example: Example) -> Example:
         """Fill the canvas with end tokens, which are masked and scored like the answer. A full one is unchanged."""
-        return example if isinstance(self.data.train, Windows) else self.family.filled(example)
+        return example if self.data.is_text else self.family.filled(example)
 
     def _search(self, family: Block, step: int) -> tuple[float, float]:
         """It reads the coming batches, not the held-out ones, so validating or not leaves training the same."""

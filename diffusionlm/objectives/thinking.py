@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffusionlm.data.examples import TrainingData
 from diffusionlm.families.base import Example, Noised, with_likelihood
-from diffusionlm.families.likelihood import log_likelihoods
+from diffusionlm.families.likelihood import loss_per_token, validation_terms
 from diffusionlm.families.schedule import NoiseSchedule
 from diffusionlm.families.scoring import score
 from diffusionlm.objectives.base import Batch, Objective, Spread
@@ -19,8 +19,6 @@ from diffusionlm.objectives.options import ThoughtOptions
 from diffusionlm.thoughts.halting import ponder_loss
 from diffusionlm.thoughts.musing import Muser
 from diffusionlm.thoughts.options import annealed
-
-_VALIDATION_DRAWS = 2
 
 
 class Staged(NamedTuple):
@@ -85,14 +83,9 @@ class Rollout(Objective):
 
         def measure(rows: Sequence[Staged]) -> list[tuple[float, int]]:
             examples = self.muser.with_thoughts([self._example(row.prompt, row.answers[-1]) for row in rows])
-            examples = [*map(self.family.filled, examples)]
-            totals = log_likelihoods(self.transformer, self.family, examples, _VALIDATION_DRAWS, 0).mean(1)
-            return list(zip(totals.tolist(), [example.answer_length for example in examples], strict=True))
+            return validation_terms(self.transformer, self.family, [*map(self.family.filled, examples)])
 
-        if not self.data.validation:
-            return None
-        total, tokens = np.sum(self.spread(measure, self.data.validation), 0)
-        return float(-total / tokens)
+        return loss_per_token(self.spread(measure, self.data.validation))
 
     @staticmethod
     def _example(prompt: list[int], answer: list[int]) -> Example:

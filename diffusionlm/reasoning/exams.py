@@ -61,7 +61,7 @@ def final_exam(agent: Agent, options: ThinkingOptions, halting: bool) -> dict[st
     sat, simulator, exam = [exam.sit() for exam in exams], agent.simulator, exams[-1]
     scores = [_mean(simulator.success(states[:, -1], e.goal)) for e, (states, _) in zip(exams, sat, strict=True)]
     states = sat[-1][0]
-    found: dict[str, Any] = {"score": scores[-1], "loss": exam.loss()}
+    found: dict[str, Any] = {"score": scores[-1], "loss": _mean(simulator.loss(states[:, -1], exam.goal))}
     found |= {"score_by_length": scores} | swap_test(exam)
     if agent.arm.is_soft:
         found["hard_score"] = hard_score(exam)

@@ -29,8 +29,8 @@ class StudyOptions:
     """The folder for results.jsonl and report.md."""
     arms: str | Sequence[str] = ()
     """Which of none, pause, cot, dpo, grpo, hybrid, expected, gumbel, straight_through, reinmax, hidden, diffuseq,
-    masked and block, as in cot,hidden. For search: its methods, block_beam, revise_split and remask_split. By default all that
-    apply."""
+    masked and block, as in cot,hidden. For search: its methods, block_beam, revise_split and remask_split. By
+    default all that apply."""
     attention: str = "sealed"
     """sealed: a thought sees only the last thought and one link. open: it sees everything before it."""
     seeds: int = 3
@@ -43,12 +43,12 @@ class StudyOptions:
     """A run's budget, counting every sample of a group, and rounded up to a whole batch. By default 600,000 for chain
     and 2,000,000 for driving. For gradients, the samples at each temperature, by default 16,384."""
     trials: int = 0
-    """First try this many settings for each arm, on validation chains. The chain's defaults were found that way."""
+    """First try this many settings for each arm, on validation chains."""
     data: str = "sudoku:blanks=11"
     """For search: a generated task, with its settings."""
     problems: int = 500
     """For search: test problems."""
-    budgets: Sequence[int] = (1, 2, 4, 16, 64)
+    budgets: Sequence[int] = (1, 2, 4, 8, 16, 32)
     """For search: the budgets that each method is given."""
     updates: int = 3000
     """For search: a verifier's updates, and the most of a model's. A reviser has a third as many."""

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from diffusionlm.reasoning.agent import Agent, Episode, Stage, aligned
 from diffusionlm.reasoning.arms import Arm
-from diffusionlm.reasoning.simulators import ANSWER
 from diffusionlm.tasks.chain import Chains
 from diffusionlm.thoughts.halting import ponder_loss
 from diffusionlm.thoughts.options import ThinkingOptions
@@ -44,7 +43,7 @@ def batch_loss(
     )
 
     loss = -_bonus(arm, stages) if arm.has_symbols else torch.zeros(())
-    if simulator is ANSWER and (arm.bounded or drawn_answer):
+    if simulator.is_choice and (arm.bounded or drawn_answer):
         loss = loss - _ANSWER_BARRIER * torch.stack([e.outputs[0] for e in episodes]).log_softmax(-1).mean()
     if not arm.samples_actions:
         loss = loss + losses.mean()

@@ -24,6 +24,8 @@ class Simulator:
     step: Callable[[Tensor, Tensor], Tensor]
     loss: Callable[[Tensor, Tensor], Tensor]
     success: Callable[[Tensor, Tensor], Tensor]
+    is_choice: bool = False
+    """Whether an action is the logits of a choice."""
 
 
 ANSWER = Simulator(
@@ -34,6 +36,7 @@ ANSWER = Simulator(
     step=lambda state, logits: logits,
     loss=lambda logits, goal: F.cross_entropy(logits, goal, reduction="none"),
     success=lambda logits, goal: logits.argmax(1) == goal,
+    is_choice=True,
 )
 DRIVING = Simulator(
     decisions=driving.DECISIONS,

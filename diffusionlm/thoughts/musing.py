@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ class Muser:
         assert self.transformer.config.thinking is not None
         return self.transformer.config.thinking
 
-    @property
+    @cached_property
     def mark(self) -> int:
         """It ends the thoughts. Without it, one distribution would be both the next thought and the answer's start."""
         return (self.tokenizer.encode(["\n"])[0] or [self.tokenizer.start_id])[-1]

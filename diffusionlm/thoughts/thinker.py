@@ -22,10 +22,8 @@ from diffusionlm.model.transformer import Transformer
 from diffusionlm.thoughts.context import Context
 from diffusionlm.thoughts.options import ThinkingOptions
 from diffusionlm.thoughts.relaxations import gumbel_noise, relaxed
-from diffusionlm_kernels.head import log_probs
+from diffusionlm_kernels.head import NEVER, log_probs
 from diffusionlm_kernels.recurrence import Recurrence
-
-_NEVER = -1e9  # a logit with probability zero that, unlike -inf, can be multiplied by it
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ class Thinker:
         with self._recurrence.active():
             logits = self.transformer.head(states).to(torch.promote_types(states.dtype, torch.float32))
         if self.family.mask_id is not None:
-            logits[:, self.family.mask_id] = _NEVER
+            logits[:, self.family.mask_id] = NEVER
         return logits
 
     def _check_room(self, context: Context, counts: int | Ints) -> None:

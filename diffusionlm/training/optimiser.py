@@ -1,7 +1,8 @@
 """AdamW or Muon, with the learning-rate schedule and an optional moving average, as plain tensors for a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -68,25 +69,51 @@ class Optimiser:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Put the moving average, if there is one, in place of the weights."""
-        live = {name: self.parameters[name].data for name in self.average}
+        self._swap()
         try:
-            for name, average in self.average.items():
-                self.parameters[name].data = average
             yield
         finally:
-            for name, weight in live.items():
-                self.parameters[name].data = weight
-
-    def state(self) -> dict[str, Tensor]:
-        """What a checkpoint's weights, which are the averaged ones, leave out."""
-        state = {f"{key}/{name}": x for name, p in self.parameters.items() for key, x in self._rule[p].state[p].items()}
-        return state | {f"live/{name}": self.parameters[name].detach() for name in self._unsaved}
+            self._swap()
 
     @torch.no_grad()
-    def restore(self, state: dict[str, Tensor]) -> None:
-        """Call it when the module holds the checkpoint's weights."""
+    def _swap(self) -> None:
+        for name, average in self.average.items():
+            live = self.parameters[name].clone()
+            self.parameters[name].copy_(average)
+            average.copy_(live)
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint's weights, which are the averaged ones, leave out. Of a sharded tensor, this one's rows."""
+        state = {f"{key}/{name}": x for name, p in self.parameters.items() for key, x in self._rule[p].state[p].items()}
+        state |= {f"live/{name}": self.parameters[name].detach() for name in self._unsaved}
+        return {name: local(x) for name, x in state.items()}
+
+    @torch.no_grad()
+    def restore(self, read: Callable[[str], Tensor]) -> None:
+        """Call it when the module holds the checkpoint's weights. `read` gives each tensor of `state`, whole."""
         for name, p in self.parameters.items():
-            keys = ["step", "exp_avg", "exp_avg_sq"] if self._rule[p] is self.rules[0] else ["momentum_buffer"]
-            self._rule[p].state[p] = {key: state[f"{key}/{name}"].to(p.device, copy=True) for key in keys}
+            adam = self._rule[p] is self.rules[0]
+            state = {
+                key: _like(p, read(f"{key}/{name}"))
+                for key in (["exp_avg", "exp_avg_sq"] if adam else ["momentum_buffer"])
+            }
+            self._rule[p].state[p] = state | ({"step": read(f"step/{name}").to(p.device, copy=True)} if adam else {})
             if name in self._unsaved:
-                p.copy_(state[f"live/{name}"])
+                p.copy_(_like(p, read(f"live/{name}")))
+
+
+def local(x: Any) -> Tensor:
+    return x.to_local() if hasattr(x, "to_local") else x
+
+
+def whole(x: Any) -> Tensor:
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
+
+
+def _like(weight: Any, x: Tensor) -> Tensor:
+    """A copy that is placed, and sharded, as the weight is."""
+    if not hasattr(weight, "device_mesh"):
+        return x.to(weight.device, copy=True)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(x, weight.device_mesh, weight.placements, src_data_rank=None).clone()

@@ -24,12 +24,14 @@ class TrainOptions(
     """Pretrain, fine-tune, post-train on preferences or rewards, teach thinking, or train a drafter."""
 
     model: str | Path | ModelSize
-    """A preset (micro, tiny, mini, small, base, medium, 1b), or a checkpoint or hub id to start from."""
-    data: str | Path
+    """A preset (micro, tiny, mini, small, base, medium, 1b, 8b), or a checkpoint or hub id to start from."""
+    data: str | Path | Sequence[str | Path]
     """A text, JSON Lines, JSON, CSV or Parquet file, a folder of them, a Hugging Face data set as ID[:SPLIT], or a
-    generated task: arithmetic, countdown or sudoku."""
+    generated task: arithmetic, countdown or sudoku. For nll, several are mixed."""
     out: str | Path
     """The run folder."""
+    data_weights: Sequence[float] = ()
+    """For several sources: the proportions of their examples in every batch. By default those of their sizes."""
     family: str | None = None
     """ar, masked, block or embedding. By default the checkpoint's, or for a preset block, or ar with rollout."""
     block_size: int | None = None
@@ -112,6 +114,15 @@ class TrainOptions(
         check_range(self, "betas ema", 0, 0.999999)
         check_range(self, "validation_share", 0, 0.5)
         check_choice("optimiser", self.optimiser, ["adamw", "muon"])
+        check_range(self, "data_weights", 0, above=True)
+        if not self.data_names:
+            raise InputError("data needs at least one source")
+        if len(self.data_names) > 1 and self.objective_name != "nll":
+            raise InputError(f"only nll mixes sources; for {self.objective}, put the files in one folder")
+        if self.data_weights and (len(self.data_weights) != len(self.data_names) or len(self.data_names) == 1):
+            raise InputError("data_weights needs several sources in data, and one number for each")
+        if self.streaming and len(self.data_names) > 1 and not self.data_weights:
+            raise InputError("the sizes of streams are unknown, so mixing them needs data_weights")
         if self.family is not None:
             check_choice("family", self.family, ["ar", "masked", "block", "embedding"])
         if self.dtype is not None:
@@ -122,6 +133,10 @@ class TrainOptions(
             raise InputError("validation_share has no effect with validation_data")
         if self.tokenizer is not None and self.vocab_size is not None:
             raise InputError("vocab_size sizes the BPE that is trained when no tokenizer is given; drop one of them")
+
+    @property
+    def data_names(self) -> Sequence[str | Path]:
+        return [self.data] if isinstance(self.data, str | Path) else self.data
 
     @property
     def objective_name(self) -> str:

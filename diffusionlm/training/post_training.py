@@ -103,7 +103,7 @@ def rounds(setup: Setup) -> tuple[Objective, Digest]:
 
 def _rewards(setup: Setup) -> Rewards:
     options = setup.options
-    task = options.task or setup.source.task
+    task = options.task or setup.sources[0].task
     if not (task or options.reward):
         wanted = "a task" if options.objective in ("prm", "revise") else "a task or a reward"
         raise InputError(f"{options.objective} needs {wanted} to judge answers by; the tasks are {', '.join(TASKS)}")
@@ -123,9 +123,9 @@ def _estimator(setup: Setup, on_policy: bool, temperature: float) -> Estimator:
 
 def _frozen_start(setup: Setup) -> tuple[LanguageModel, str]:
     """The starting model, and a hash of it, since a run that resumes reads it from `model` again."""
-    same = setup.resumed is None and setup.options.objective != "prm"
+    same = setup.resumed is None and setup.options.objective != "prm" and not setup.model.transformer.norm.is_meta
     start = setup.model if same else pretrained(setup.options, torch.float32)
-    copy = frozen_copy(start.transformer, setup.dtype, only_layers=True).to(setup.model.transformer.device)
+    copy = frozen_copy(start.transformer, setup.dtype, only_layers=True).to(setup.device)
     copy.backend = setup.options.attention
     return replace(start, transformer=copy), fingerprint(start.transformer)
 
@@ -140,7 +140,7 @@ def _reference(setup: Setup) -> tuple[Reference, str]:
 def _verifier(setup: Setup) -> Verifier | None:
     if setup.options.verifier is None:
         return None
-    verifier = load_verifier(setup.options.verifier, dtype="float32", device=setup.model.transformer.device)
+    verifier = load_verifier(setup.options.verifier, dtype="float32", device=setup.device)
     if verifier.model.tokenizer.hf.get_vocab() != setup.model.tokenizer.hf.get_vocab():
         raise InputError("the verifier reads the policy's tokens, so both need the same tokenizer")
     return verifier

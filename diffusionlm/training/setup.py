@@ -1,6 +1,7 @@
 """From options to a run's objective, with its data."""
 
 import hashlib
+import itertools
 import logging
 import math
 from collections.abc import Mapping, Sequence, Sized
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from diffusionlm.data.corpus import Corpus, tokenise
-from diffusionlm.data.examples import STREAM_CHUNK, Listed, TrainingData, examples_of
+from diffusionlm.data.examples import STREAM_CHUNK, Listed, Mixture, TrainingData, examples_of, shares_of
 from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
 from diffusionlm.data.worked import Worked, read_worked
@@ -42,15 +43,17 @@ _DEFAULT_NEW_TOKENS = 256
 class Setup:
     options: TrainOptions
     model: LanguageModel
-    source: Source
+    mixed: Sequence[Source]
+    """The training data: one source, except for nll."""
     resumed: Path | None
     dtype: torch.dtype
+    device: torch.device
     spread: Spread
 
     @property
     def sources(self) -> tuple[Source, Source | None]:
         options, held_out = self.options, self.options.validation_data
-        return self.source, Source(held_out, options, "validation") if held_out else None
+        return self.mixed[0], Source(held_out, options, "validation") if held_out else None
 
     @property
     def seq_len(self) -> int:
@@ -102,36 +105,55 @@ class Setup:
 
 
 def likelihood(setup: Setup) -> tuple[Objective, Digest]:
-    options, model, seq_len, (source, held_out) = setup.options, setup.model, setup.seq_len, setup.sources
+    options, model, seq_len, held_out = setup.options, setup.model, setup.seq_len, setup.sources[1]
     setup.widen_context()
 
-    needed = STREAM_CHUNK * math.ceil(options.steps * options.batch_size / STREAM_CHUNK + 1) + options.validation_size
-    corpus = tokenise(source, model.tokenizer, seq_len, needed if options.streaming else None)
+    def needed(share: float) -> int:
+        chunks = math.ceil(share * options.steps * options.batch_size / STREAM_CHUNK + 1)
+        return STREAM_CHUNK * chunks + options.validation_size
+
+    shares = shares_of(options.data_weights or [1] * len(setup.mixed))
+    corpora = [
+        tokenise(source, model.tokenizer, seq_len, needed(share) if options.streaming else None)
+        for source, share in zip(setup.mixed, shares, strict=True)
+    ]
+    held_corpus = tokenise(held_out, model.tokenizer, seq_len, options.validation_size) if held_out else None
+    if len({corpus.pairs is None for corpus in (*corpora, held_corpus) if corpus}) > 1:
+        raise InputError("data and validation_data must all be text, or all be prompts with completions")
     answer_length = None
     if isinstance(model.family, FixedCanvas):
-        answer_length = _answer_length(options, corpus, seq_len)
+        answer_length = max(_answer_length(options, corpus, seq_len) or 0 for corpus in corpora) or None
         if isinstance(model.family, Embedding):  # it has seen no shorter window, so it always samples a whole one
             answer_length = answer_length or seq_len - 1
         model.family = replace(model.family, answer_length=answer_length, seq_len=seq_len if answer_length else None)
-    train = examples_of(corpus, seq_len, answer_length, options.streaming)
-    if held_out:
-        held_corpus = tokenise(held_out, model.tokenizer, seq_len, options.validation_size)
-        if (held_corpus.pairs is None) != (corpus.pairs is None):
-            raise InputError("data and validation_data must both be text, or both be prompts with completions")
-        held = examples_of(held_corpus, seq_len, answer_length)
-    else:
-        among = min(len(train), STREAM_CHUNK) if options.streaming else len(train)
-        held, train = train.split(setup.held_out(len(train), among))
-    validation = [held.example(i) for i in range(min(len(held), options.validation_size))]
 
-    def digest(tokens: int | None) -> tuple[int, str]:
+    parts = [examples_of(corpus, seq_len, answer_length, options.streaming) for corpus in corpora]
+    shares = shares_of(options.data_weights or [*map(len, parts)])
+    held = [examples_of(held_corpus, seq_len, answer_length)] if held_corpus else []
+    for n, part in enumerate([] if held else parts):
+        among = min(len(part), STREAM_CHUNK) if options.streaming else len(part)
+        own, parts[n] = part.split(
+            min(setup.held_out(len(part), among), math.ceil(shares[n] * options.validation_size))
+        )
+        held.append(own)
+    validation = [part.example(i) for part in held for i in range(min(len(part), options.validation_size))]
+    for source, part, share in zip(setup.mixed, parts, shares, strict=True) if len(parts) > 1 else ():
+        epochs = share * options.steps * options.batch_size / len(part)
+        log.info(
+            "%s gives %.1f%% of the examples, which is %.2g times its %d", source.name, 100 * share, epochs, len(part)
+        )
+
+    def digest(tokens: int | list[int] | None) -> tuple[int | list[int], str]:
         # A stream is read further when a run is extended, so only what was read before can be compared.
-        read = corpus.tokens[: tokens if options.streaming else None]
-        found = hashlib.sha256(read.data if options.streaming else corpus.summary.digest.encode())
+        earlier, found, lengths = tokens if isinstance(tokens, list) else [tokens], hashlib.sha256(), []
+        for corpus, count in zip(corpora, itertools.cycle(earlier)):
+            lengths.append(len(read := corpus.tokens[: count if options.streaming else None]))
+            found.update(read.data if options.streaming else corpus.summary.digest.encode())
         for example in validation:
             found.update(example.tokens.tobytes())
-        return len(read), found.hexdigest()
+        return lengths if len(lengths) > 1 else lengths[0], found.hexdigest()
 
+    train = Mixture(parts, shares) if len(parts) > 1 else parts[0]
     data = TrainingData(train, validation, options.batch_size, options.seed, options.streaming)
     if isinstance(model.family, Embedding):
         return Denoising(model, model.family, data, options.importance_sampling, setup.spread), digest

@@ -1,6 +1,7 @@
 """The model that a run starts from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +27,9 @@ from diffusionlm.training.pairings import EMBEDDING_ONLY, check_pairing
 _CPU = torch.device("cpu")
 
 
-def starting_model(options: TrainOptions, source: Source, resumed: Path | None, dtype: torch.dtype) -> LanguageModel:
+def starting_model(
+    options: TrainOptions, sources: Sequence[Source], resumed: Path | None, dtype: torch.dtype
+) -> LanguageModel:
     """On the CPU. What is trained is float32; frozen matrices that are stored in `dtype` stay in it."""
     if options.objective == "draft":
         return pretrained(options, dtype)
@@ -34,7 +37,7 @@ def starting_model(options: TrainOptions, source: Source, resumed: Path | None, 
     if resumed:
         model = LanguageModel.of(read_checkpoint(resumed, stored_as, _CPU, merged=False))
     else:
-        model = _fresh(options, options.preset, source) if options.preset else pretrained(options, stored_as)
+        model = _fresh(options, options.preset, sources) if options.preset else pretrained(options, stored_as)
         if options.objective == "prm":
             model.family = Autoregressive(model.family.mask_id)
             model.transformer.add_score_head(options.labels)
@@ -80,7 +83,7 @@ def pretrained(options: TrainOptions, dtype: torch.dtype | None) -> LanguageMode
     return model
 
 
-def _fresh(options: TrainOptions, size: ModelSize, source: Source) -> LanguageModel:
+def _fresh(options: TrainOptions, size: ModelSize, sources: Sequence[Source]) -> LanguageModel:
     family = options.family or ("ar" if options.objective == "rollout" else "block")
     check_pairing(options, family)
     block_size = (options.block_size or DEFAULT_BLOCK_SIZE) if family == "block" else 1
@@ -89,7 +92,7 @@ def _fresh(options: TrainOptions, size: ModelSize, source: Source) -> LanguageMo
     if options.tokenizer:
         tokenizer = Tokenizer.load(options.tokenizer)
     else:
-        tokenizer = train_tokenizer(source, options.vocab_size or 4096)
+        tokenizer = train_tokenizer(sources, options.vocab_size or 4096)
     config = TransformerConfig.of(size, len(tokenizer), seq_len)
     if family == "embedding":
         return _embedding_model(options, config, tokenizer)

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,13 @@ from diffusionlm.errors import InputError
 from diffusionlm.language_model import choose_dtype
 from diffusionlm.objectives.base import Product
 from diffusionlm.options import called_with
-from diffusionlm.training.optimiser import Optimiser, peak_lr
+from diffusionlm.training.optimiser import Optimiser, local, peak_lr, whole
 from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.pairings import check_objective
 from diffusionlm.training.post_training import preferences, rounds
 from diffusionlm.training.run_folder import RunFolder
 from diffusionlm.training.setup import Setup, drafting, likelihood, thinking
+from diffusionlm.training.signals import Signals
 from diffusionlm.training.starting import configure, starting_model
 from diffusionlm_kernels.hardware import keep_freed_memory
 
@@ -48,26 +50,37 @@ class Trainer:
         self.folder = RunFolder(options)
         self.accelerator = accelerator = _accelerator(options)
         self.dtype = choose_dtype(options.dtype, accelerator.device)
-        source = Source(options.data, options)  # a mistyped name fails before a model is loaded
-        self.model = starting_model(options, source, self.folder.latest, self.dtype)
-        transformer = self.model.transformer.to(accelerator.device)
+        sources = [Source(name, options) for name in options.data_names]  # a typo fails before a model is loaded
+        start = partial(starting_model, options, sources, self.folder.latest, self.dtype)
+        if sharded := os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and accelerator.num_processes > 1:
+            from diffusionlm.training import sharding  # it takes a second to import
+
+            sharding.check_shardable(options)
+            self.model = sharding.built_once(start, accelerator.is_main_process)
+        else:
+            self.model = start()
+            self.model.transformer.to(accelerator.device)
+        transformer = self.model.transformer
         configure(transformer, replace(options, compile=False) if options.objective == "draft" else options)
-        transformer.attention_backend(self.dtype, gradients=True)
+        if not sharded:
+            transformer.attention_backend(self.dtype, gradients=True)
         builders = {"nll": likelihood, "draft": drafting, "dpo": preferences, "rollout": thinking}
-        build = builders.get(options.objective_name, rounds)
-        setup = Setup(options, self.model, source, self.folder.latest, self.dtype, self.spread)
+        build, self.shards = builders.get(options.objective_name, rounds), None
+        setup = Setup(options, self.model, sources, self.folder.latest, self.dtype, accelerator.device, self.spread)
         self.objective, self.digest = build(setup)
         self.folder.check_data(self.digest)
         keep_freed_memory()
+        if sharded:
+            self.shards = sharding.Shards(self.objective, accelerator.device)
         self.optimiser = Optimiser(self.objective, options, peak_lr(options, transformer.config.width))
-        if state := self.folder.optimiser_state():
-            self.optimiser.restore(state)
+        if self.folder.latest:
+            self.optimiser.restore(self.folder.optimiser_state())
             self.objective.restore(self.folder.progress.objective)
-        self.wrapped = accelerator.prepare_model(self.objective)
+        self.wrapped = self.objective if sharded else accelerator.prepare_model(self.objective)
 
     def spread(self, function: Callable[[Sequence[Any]], Sequence[Any]], items: Sequence[Any]) -> list[Any]:
         """Shares may be uneven or empty: no item is repeated to even them out."""
-        with self._autocast():
+        with self.shards.gathered() if self.shards and items else contextlib.nullcontext(), self._autocast():
             mine = function(_share(items, self.accelerator.process_index, self.accelerator.num_processes))
         return gather_object(list(mine))
 
@@ -82,10 +95,17 @@ class Trainer:
             stack.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
             bar = stack.enter_context(_progress_bar(accelerator.is_main_process))
             task = bar.add_task("", total=options.steps, completed=progress.step)
+            signals = stack.enter_context(Signals(alone=accelerator.num_processes == 1))
+            accelerator.wait_for_everyone()  # the main one has tidied the folder before the others write to it
             for step in range(progress.step + 1, options.steps + 1):
                 metrics = self.update(step)
                 progress.step, progress.objective = step, self.objective.saved_state
-                self._record(metrics)
+                stopping = self._anywhere(bool(signals.received))
+                self._record(metrics, stopping)
+                if stopping:
+                    accelerator.wait_for_everyone()  # a launcher kills the others when one process leaves
+                    log.info("Stopped after saving step %d. Pass --resume to go on", step)
+                    signals.leave()
                 rate = metrics["tokens_per_second"]
                 bar.update(task, advance=1, description=f"loss {metrics['loss']:.3f}, {rate:,.0f} tokens/s")
         accelerator.wait_for_everyone()
@@ -96,17 +116,18 @@ class Trainer:
         mine = _share(batch.items, accelerator.process_index, accelerator.num_processes)
         total = torch.zeros((), device=accelerator.device)
         for index in range(passes):
-            with accelerator.no_sync(self.wrapped) if index < passes - 1 else contextlib.nullcontext():
+            local_only = index < passes - 1 and not self.shards  # whole gradients would undo the sharding
+            with accelerator.no_sync(self.wrapped) if local_only else contextlib.nullcontext():
                 with self._autocast():
                     loss = self.wrapped(_share(mine, index, passes)) / batch.count
                 (loss * accelerator.num_processes).backward()  # DDP averages, and the shares must add up
             total += loss.detach()
         gradients = [p.grad for p in self.objective.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
-        loss, grad_norm = accelerator.reduce(total, "sum").item(), norm.item()
+        loss, grad_norm = accelerator.reduce(total, "sum").item(), whole(norm).item()
         if not math.isfinite(loss + grad_norm):
             raise InputError(
-                f"the loss or its gradient is not finite at step {step}; try a lower lr. Checkpoints are intact"
+                f"the loss or its gradient is not finite at step {step}; try a lower lr. {self.folder.fallback}"
             )
         if 0 < self.options.max_grad_norm < grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.objective.parameters(), self.options.max_grad_norm, norm)
@@ -117,31 +138,53 @@ class Trainer:
         metrics = {"step": step, "loss": loss, "lr": self.optimiser.lr(step), "tokens_per_second": rate}
         return {**metrics, "grad_norm": grad_norm, **batch.metrics, **self.objective.after_update()}
 
-    def _record(self, metrics: dict[str, Any]) -> None:
+    def _record(self, metrics: dict[str, Any], stopping: bool) -> None:
         """Validate, log and save, in that order, so that a checkpoint never gets ahead of the metrics."""
-        options, progress, main = self.options, self.folder.progress, self.accelerator.is_main_process
-        step, last = progress.step, progress.step == options.steps
-        state = self.optimiser.state() if main and (last or step % options.save_every == 0) else None
-        with self.optimiser.averaged():
-            loss = self.objective.validation_loss() if last or step % options.eval_every == 0 else None
-            scores = {} if loss is None else self.objective.validation_scores()
-            if not main:
-                return
-            if loss is not None:
-                metrics |= (measured := {"validation_loss": loss} | scores)
-                summary = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in measured.items())
-                log.info("Step %d of %d: %s", step, options.steps, summary)
-                badness = -next(iter(scores.values())) if scores else loss
-                if progress.best_loss is None or badness <= progress.best_loss:
-                    progress.best_loss = badness
-                    self.folder.save_best(self._product())
-            self.folder.log(metrics)
-            self.accelerator.log(metrics, step=step)
-            if state:
-                self.folder.save(self._product(), state)
+        options, progress, accelerator = self.options, self.folder.progress, self.accelerator
+        step, last, main = progress.step, progress.step == options.steps, accelerator.is_main_process
+        saving, validating = last or stopping or step % options.save_every == 0, last or step % options.eval_every == 0
+        if saving or validating:
+            weights = self.optimiser.parameters.values()
+            if self._anywhere(not all(local(weight.detach()).isfinite().all() for weight in weights)):
+                raise InputError(
+                    f"the weights are not finite after step {step}; try a lower lr. {self.folder.fallback}"
+                )
+        if saving and self.shards:
+            self.folder.stage(self.optimiser.state(), accelerator.process_index, accelerator.num_processes)
+            accelerator.wait_for_everyone()
+        elif saving and main:
+            self.folder.stage(self.optimiser.state())
+        with self.optimiser.averaged() if saving or validating else contextlib.nullcontext():
+            best = validating and self._validate(metrics)
+            product = self._product() if best or saving else None
+            if main:
+                if product and best:
+                    self.folder.save_best(product)
+                self.folder.log(metrics)
+                accelerator.log(metrics, step=step)
+                if product and saving:
+                    self.folder.save(product)
+
+    def _validate(self, metrics: dict[str, Any]) -> bool:
+        """Adds to the metrics, and says whether these weights are the best so far."""
+        if (loss := self.objective.validation_loss()) is None:
+            return False
+        scores, progress = self.objective.validation_scores(), self.folder.progress
+        metrics |= (measured := {"validation_loss": loss} | scores)
+        summary = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in measured.items())
+        log.info("Step %d of %d: %s", progress.step, self.options.steps, summary)
+        badness = -next(iter(scores.values())) if scores else loss
+        if best := badness <= (math.inf if progress.best_loss is None else progress.best_loss):
+            progress.best_loss = badness
+        return best
+
+    def _anywhere(self, condition: bool) -> bool:
+        """Whether it holds on any process."""
+        return bool(self.accelerator.reduce(torch.tensor(int(condition), device=self.accelerator.device), "sum"))
 
     def _product(self) -> Product:
-        return self.objective.product() or self.model.checkpoint()
+        model = self.shards.collected(self.model) if self.shards else self.model
+        return self.objective.product() or model.checkpoint()
 
     def _autocast(self) -> torch.autocast:
         # Ours, not accelerate's, whose precision is fixed for the life of the process. Its cache of cast weights
@@ -152,12 +195,13 @@ class Trainer:
     def _announce(self) -> None:
         options = self.options
         log.info(
-            "Training %s (%.1fM parameters, %s, %d x %s) from step %d to %d: %d examples, %d held out",
+            "Training %s (%.1fM parameters, %s, %d x %s%s) from step %d to %d: %d examples, %d held out",
             self.model.family.name + ("" if options.objective_name == "nll" else f" by {options.objective}"),
             sum(p.numel() for p in self.optimiser.parameters.values()) / 1e6,
             str(self.dtype).removeprefix("torch."),
             self.accelerator.num_processes,
             self.accelerator.device.type,
+            ", sharded" * bool(self.shards),
             self.folder.progress.step,
             options.steps,
             len(self.objective.data.train),
@@ -176,8 +220,8 @@ def _accelerator(options: TrainOptions) -> Accelerator:
         log_with=trackers or None,
         project_dir=str(options.out),
     )
-    if accelerator.distributed_type.value not in ("NO", "MULTI_CPU", "MULTI_GPU"):
-        raise InputError(f"{accelerator.distributed_type.value} is not supported; launch with plain data parallelism")
+    if accelerator.distributed_type.value not in ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP"):
+        raise InputError(f"{accelerator.distributed_type.value} is not supported; launch with DDP or FSDP")
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") not in ("no", "bf16"):
         raise InputError("only bfloat16 mixed precision is supported; drop --mixed_precision and use --dtype")
     if options.batch_size < accelerator.num_processes * options.accumulation:

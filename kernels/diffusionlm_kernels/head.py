@@ -15,7 +15,7 @@ from torch import Tensor
 from diffusionlm_kernels.hardware import compute_dtype, has_cpu_kernel
 
 _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**27  # logits at a time: within the CPU's cache; enough to fill a GPU
-_NEVER = -1e9  # a logit with probability zero that, unlike -inf, can be multiplied by it
+NEVER = -1e9  # a logit with probability zero that, unlike -inf, can be multiplied by it
 _LEAST_ROWS = 512  # with fewer, reading the weights and their gradient costs as much as multiplying
 
 
@@ -25,7 +25,7 @@ def log_probs_reference(
     """Each target's log-probability, and the entropy of each distribution."""
     logits = hidden @ weight.T / temperature
     if banned is not None:
-        logits[:, banned] = _NEVER
+        logits[:, banned] = NEVER
     log_p = logits.log_softmax(-1)
     return log_p.gather(1, targets[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
@@ -83,7 +83,7 @@ def _chunks(hidden: Tensor, weight: Tensor, banned: int | None) -> Iterator[tupl
         part = hidden[start : start + size]
         logits = torch.mm(part, weight.T, out=buffer[: len(part)])
         if banned is not None:
-            logits[:, banned] = _NEVER
+            logits[:, banned] = NEVER
         yield slice(start, start + size), logits
 
 

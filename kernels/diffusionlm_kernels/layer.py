@@ -28,6 +28,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight, for x [tokens, width]."""
     if not has_cpu_kernel(x):
         return rms_norm_reference(x, weight, eps)
+    weight = weight.clone()  # FSDP frees a weight's memory after a pass, which it cannot once NumPy has seen it
     return (_RMSNorm.apply if torch.is_grad_enabled() else _RMSNorm.forward)(x.contiguous(), weight, eps)
 
 

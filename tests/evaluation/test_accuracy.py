@@ -210,3 +210,20 @@ def test_eval_makes_a_plan_that_sample_follows(saved, make_model, questions, len
     assert len(lines) == 20 and {"text", "token_ids", "finish_reason", "forward_passes"} <= lines[0].keys()
     for cost in ("generated_tokens", "model_tokens", "verifier_tokens", "forward_passes"):
         assert found[cost] == (lines[0][cost] + lines[1][cost]) / 2 > 0
+
+
+def test_two_processes_split_the_rows_and_equal_one(launch, saved, questions, tmp_path):
+    options = {
+        "task": "gsm8k",
+        "data": questions,
+        "limit": 5,
+        "max_new_tokens": 9,
+        "num_samples": 2,
+        "dtype": "float32",
+    }
+    [one] = diffusionlm.evaluate(model=saved / "block", out=tmp_path / "one", **options)
+    done = launch(["-m", "diffusionlm", "eval", saved / "block", "--json"], options | {"out": tmp_path / "two"})
+    assert json.loads(done.stdout) == vars(one)
+    alone, split = (rows_of(tmp_path / name) for name in ("one", "two"))
+    assert [row["completion"] for row in split] == [row["completion"] for row in alone]
+    assert len({row["seconds"] for row in split}) == 2  # each process timed its own share

@@ -37,7 +37,10 @@ def test_likelihoods_are_the_harnesss_own(twins, sentences):
         (s, c.text or " a") for s, c in zip(starts, twins[0].model.generate(starts, max_new_tokens=2), strict=True)
     ]
     pairs = [("", "The cat"), ("The cat ", "sat"), ("The c", "at sat in"), (" ".join(sentences[:20]), " The owl")]
-    ours, theirs = (m.loglikelihood(requests(*pairs, *greedy)) for m in twins)
+    pairs = [
+        pair for pair in (*pairs, *greedy) if not pair[0] or twins[1]._encode_pair(*pair)[1]
+    ]  # theirs needs a token
+    ours, theirs = (m.loglikelihood(requests(*pairs)) for m in twins)
     assert [x for x, _ in ours] == pytest.approx([x for x, _ in theirs], abs=1e-4)
     assert [x for _, x in ours] == [x for _, x in theirs] and any(x for _, x in ours)
     ours, theirs = (m.loglikelihood_rolling(requests((" ".join(sentences),), ("The",))) for m in twins)

@@ -1,4 +1,5 @@
 import json
+import math
 
 import numpy as np
 import pytest
@@ -74,3 +75,29 @@ def test_ppo_is_paid_at_step_ends_and_climbs(train, folder, objective_of):
     assert lines[0]["accuracy"] < 0.6 < 0.9 < lines[-2]["accuracy"]
     assert lines[-2]["length"] < 5  # paid the score itself, it writes lines until it is cut off
     assert lines[-1]["value_loss"] < lines[0]["value_loss"] / 2
+
+
+def test_a_reward_models_token_loss_is_on_right_solutions(folder, objective_of):
+    options = {"model": folder / "policy", "data": folder / "problems.json", "task": "gsm8k", "objective": "prm"}
+    plain, joint = (objective_of("ar", round_steps=1, **options, **more) for more in ({}, {"nll_weight": 3}))
+    batch = joint.batch(1)
+    right = [answer for answer in batch.items if answer.right]
+    policy = diffusionlm.load(folder / "policy", dtype="float32")
+    totals = policy.log_likelihood([a.prompt for a in right], [a.tokens for a in right])
+    wanted = -3 * sum(total * len(a.targets) / len(a.tokens) for total, a in zip(totals, right, strict=True))
+    assert (joint(batch.items) - plain(batch.items)).item() == pytest.approx(wanted, rel=1e-3)
+    assert 0 < len(right) < len(batch.items)
+
+
+def test_a_reviser_learns_the_right_answer_after_wrong_ones(train, folder, objective_of):
+    options = {"objective": "revise", "round_steps": 40, "round_prompts": 16, "attempts": 2, "max_new_tokens": 4}
+    objective = objective_of("ar", model=folder / "policy", data=folder / "problems.json", task="gsm8k", **options)
+    decode, answers = objective.sampler.model.tokenizer.decode, objective.batch(1).items
+    shown = [decode(answer.prompt).removeprefix("Go:").split("<|endoftext|>")[:-1] for answer in answers]
+    assert {decode(answer.tokens) for answer in answers} == {"a\n1<|endoftext|>"} and {*map(len, shown)} == {0, 1, 2}
+    assert all(attempts[-1] == "a\n2" for attempts in shown if len(attempts) == 2 and "a\n2" in attempts)
+    assert not any(attempt.endswith("1") for attempts in shown for attempt in attempts)
+
+    models = [diffusionlm.load(run, dtype="float32") for run in (folder / "policy", train("reviser", **options))]
+    before, after = (math.exp(m.log_likelihood("Go:b\n2<|endoftext|>", "a\n1")[0]) for m in models)
+    assert before < 0.5 and after > 0.9

@@ -1,14 +1,22 @@
+import itertools
 import json
+import math
+import os
+import resource
 import shutil
+import signal
 
 import pytest
 import torch
 from filelock import FileLock
+from safetensors.torch import load_file
 
 import diffusionlm
 from diffusionlm import InputError
 from diffusionlm.data import corpus, examples
-from diffusionlm.training import run_folder, setup
+from diffusionlm.model.checkpoint import saved_steps
+from diffusionlm.training import setup
+from diffusionlm.training.optimiser import Optimiser
 
 
 @pytest.mark.parametrize("options", [{"family": "ar"}, {"family": "masked", "ema": 0.9}, {"noise_search_every": 4}])
@@ -61,17 +69,81 @@ def test_an_existing_run_or_folder_is_never_overwritten(run, tmp_path):
         run(resume=True, steps=9)
 
 
-def test_a_failed_save_leaves_the_last_checkpoint(run, weights, monkeypatch):
-    before = weights(folder := run())
-
-    def full_disk(*arguments):
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(run_folder, "save_file", full_disk)
-        run(resume=True, steps=6, keep_checkpoints=1)
+@pytest.mark.parametrize("room", [700, 5000, 100_000])
+def test_a_full_disk_leaves_the_last_checkpoint_and_says_so(run, weights, room):
+    """The limit on a file's size fails the metrics or either file of tensors, as a full disk would."""
+    before, limits = weights(folder := run()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max(room, (folder / "run.json").stat().st_size), limits[1]))
+    try:
+        with pytest.raises(InputError, match=r"File too large.*last good checkpoint is .*step-000004"):
+            run(resume=True, steps=40 if room == 700 else 6, keep_checkpoints=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     torch.testing.assert_close(diffusionlm.load(folder, dtype="float32").transformer.state_dict(), before)
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-000004"]
+    assert len((run(resume=True, steps=6) / "metrics.jsonl").read_text().splitlines()) == 6
+
+
+@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_first(run, weights, metrics, tmp_path, number, error):
+    calls, handler = itertools.count(1), signal.getsignal(number)
+
+    def loss(scores):
+        if next(calls) == 3:
+            signal.raise_signal(number)
+        return -scores.weighted_sum()
+
+    with pytest.raises(error):
+        run(objective=loss, steps=6)
+    assert [path.name for path in saved_steps(tmp_path / "run")] == ["step-000003"]
+    resumed, straight = run(objective=loss, steps=6, resume=True), run("straight", steps=6)
+    torch.testing.assert_close(weights(resumed), weights(straight), atol=0, rtol=0)
+    assert metrics(resumed) == metrics(straight) and signal.getsignal(number) == handler
+
+
+def test_a_kill_at_any_change_to_the_folder_loses_nothing(run, weights, metrics, tmp_path, monkeypatch):
+    """A copy of the folder, taken before each renaming or deletion, is what a kill there would leave."""
+    options, copies = {"steps": 4, "save_every": 1, "eval_every": 2, "keep_checkpoints": 1, "resume": True}, []
+
+    def copying(real):
+        def call(*arguments, **keywords):
+            if (tmp_path / "run").exists():
+                copies.append(shutil.copytree(tmp_path / "run", tmp_path / f"copy-{len(copies)}"))
+            return real(*arguments, **keywords)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "rmdir"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        straight = run(**options)
+    assert len(copies) > 20
+    for copy in copies:
+        resumed = run(copy.name, **options)
+        torch.testing.assert_close(weights(resumed), weights(straight), atol=0, rtol=0)
+        assert metrics(resumed) == metrics(straight) and not list(resumed.rglob("*.partial"))
+        torch.testing.assert_close(
+            *(load_file(f / "best/model.safetensors") for f in (resumed, straight)), atol=0, rtol=0
+        )
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimiser.safetensors", "progress.json", "tokenizer.json"])
+@pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
+def test_a_damaged_checkpoint_is_named(run, name, damage):
+    path = saved_steps(run())[-1] / name
+    data = bytearray(path.read_bytes())
+    data[-2] ^= 1
+    path.unlink() if damage == "gone" else path.write_bytes(data[: len(data) // 2] if damage == "cut" else data)
+    with pytest.raises(InputError, match=f"step-000004.*{name.partition('.')[0]}"):
+        run(resume=True, steps=5)
+
+
+def test_weights_that_overflow_are_not_saved(run, weights):
+    before = weights(folder := run(steps=1))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match=r"weights are not finite.*step-000001"):
+        patch.setattr(Optimiser, "lr", lambda self, step: math.inf)
+        run(steps=2, resume=True, keep_checkpoints=1)
+    torch.testing.assert_close(weights(folder), before)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(run, tmp_path):

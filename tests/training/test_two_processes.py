@@ -1,10 +1,6 @@
 """Two real CPU processes under `accelerate launch`."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,24 +9,6 @@ import torch
 import diffusionlm
 
 ROOT = Path(__file__).parents[2]
-
-
-def launch(entry, options):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "accelerate.commands.launch",
-        "--config_file",
-        ROOT / "train/accelerate/cpu-2.yaml",
-    ]
-    command += ["--main_process_port", port, *entry, *(x for k, v in options.items() for x in (f"--{k}", v))]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, env=environment, timeout=240)
-    assert done.returncode == 0, done.stderr
-    assert "2 x cpu" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -49,7 +27,7 @@ def launch(entry, options):
         ([ROOT / "train/run.py", "--resume"], 3, {"family": "embedding", "batch_size": 5}),
     ],
 )
-def test_two_processes_equal_one(tmp_path, saved, pairs_file, weights, metrics, entry, held_out, extra):
+def test_two_processes_equal_one(launch, tmp_path, saved, pairs_file, weights, metrics, entry, held_out, extra):
     """The two take over a run that one began, and validate on rows that do not divide between them."""
     rows = pairs_file.read_text().splitlines()[:held_out]
     (tmp_path / "held.jsonl").write_text("\n".join(rows))
@@ -77,7 +55,7 @@ def test_two_processes_equal_one(tmp_path, saved, pairs_file, weights, metrics, 
     ],
 )
 def test_post_training_on_two_processes_equals_one(
-    tmp_path, saved, preferences_file, reward, metrics, close, family, extra
+    launch, tmp_path, saved, preferences_file, reward, metrics, close, family, extra
 ):
     """Three groups do not divide between them."""
     options = {
