@@ -28,14 +28,15 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with gzip.open(path) if path.suffix.lower() == ".gz" else io.FileIO(path) as raw:
             data = io.BufferedReader(raw, _SAMPLE)  # peeked at, since a pipe can be read only once
             sample = data.peek()
-            end = len(sample.rstrip(bytes(range(0x30, 0x100)))) if len(sample) == _SAMPLE else 0  # a whole character
-            sample = sample[: end - end % 2 or None]
+            if len(sample) == _SAMPLE or not path.is_file():  # more may follow, so end on a whole character
+                end = len(sample.rstrip(bytes(range(0x30, 0x100))))
+                sample = sample[: end - end % 2 or None]
             matches = charset_normalizer.from_bytes(
-                sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
+                sample, steps=64, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
             )
             encoding = min(matches, key=_unlikelihood).encoding if matches else "utf_8"
             _check_not_damaged(path, sample, encoding)
-            yield io.TextIOWrapper(data, "utf_8_sig" if encoding in ("ascii", "utf_8") else encoding)
+            yield io.TextIOWrapper(data, "utf_8_sig" if encoding == "utf_8" else encoding)
     except UnicodeError as error:
         raise InputError(f"{path} is not readable as text ({error}); save it as UTF-8") from error
     except (OSError, EOFError) as error:

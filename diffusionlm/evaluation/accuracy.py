@@ -3,28 +3,25 @@
 import itertools
 import logging
 import math
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from diffusionlm.data.problems import read_problems
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
-from diffusionlm.evaluation.completing import Output, complete, fitted
+from diffusionlm.evaluation.completing import Output, complete, fitted, spending
 from diffusionlm.evaluation.fewshot import Examples
 from diffusionlm.evaluation.metric import Metric, ratio
 from diffusionlm.evaluation.options import EvalOptions
 from diffusionlm.evaluation.results import Results
 from diffusionlm.files import write_json
 from diffusionlm.language_model import LanguageModel
-from diffusionlm.searching.candidates import Spent
 from diffusionlm.searching.searcher import Searcher, Trial
 from diffusionlm.tasks.base import Problem, Task
-from diffusionlm.tasks.programs import Sandbox, human_eval
+from diffusionlm.tasks.programs import Sandbox, human_eval, side_by_side
 from diffusionlm.tasks.registry import TASKS
 
 log = logging.getLogger(__name__)
@@ -57,10 +54,7 @@ def accuracy(
     if searcher and options.search == "optimal" and searcher.plan is None:
         _make_plan(searcher, task, source, problems, examples, options, results)
     outputs = complete(model, prompts, sampling, results, searcher)
-    metrics = grade(task, problems, outputs, options, results)
-    for cost in fields(Spent) if searcher else ():
-        metrics.append(Metric(options.task, cost.name, *ratio([o[cost.name] for [o] in outputs], 1), len(outputs)))
-    return metrics
+    return grade(task, problems, outputs, options, results) + spending(options.task, [o[0] for o in outputs])
 
 
 def grade(
@@ -69,12 +63,11 @@ def grade(
     """The problems of one row share its point. The error is over rows, however many samples each has."""
 
     def check(items: list[tuple[int, str]]) -> list[bool]:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return list((pool.map if task.runs_code else map)(lambda x: task.is_right(problems[x[0]], x[1]), items))
+        return list((side_by_side if task.runs_code else map)(lambda x: task.is_right(problems[x[0]], x[1]), items))
 
     items = [(i, output["text"]) for i, samples in enumerate(outputs) for output in samples]
     verdicts, by_row = iter(results.map("check", items, check, _CHECKS_IN_A_CHUNK, keep=False)), defaultdict(list)
-    for problem, samples in zip(problems, outputs, strict=True):
+    for number, (problem, samples) in enumerate(zip(problems, outputs, strict=True), 1):
         right = [next(verdicts) for _ in samples]
         if len(right) < max(options.pass_at, default=1):
             raise InputError(f"{problem.place}: pass@{max(options.pass_at)} needs more samples than its {len(right)}")
@@ -82,7 +75,8 @@ def grade(
         for output, verdict in zip(samples, right, strict=True):
             costs = {name: value for name, value in output.items() if name != "text"}
             found = {"completion": output["text"], "extracted": task.extract(output["text"]), "right": verdict}
-            results.rows.append({**problem.row, "answer": problem.answer, **found, **costs})
+            origin = {"answer": problem.answer, "data_row": len(by_row), "data_problem": number}
+            results.rows.append({**problem.row, **origin, **found, **costs})
     names = {"pass@1" if task.runs_code else "accuracy": 1} | {f"pass@{k}": k for k in options.pass_at}
     scores = {
         name: [statistics.fmean(pass_at(k, *counts) for counts in parts) for parts in by_row.values()]
@@ -121,7 +115,9 @@ def _make_plan(
     def work(items: list[tuple[int, list[int]]]) -> list[Trial]:
         return searcher.try_strategies([problems[i] for i, _ in items])
 
-    plan = searcher.fit(results.map("plan", [*enumerate(prompts)], work, options.batch_size))
+    plan = searcher.fit(
+        results.map("plan", [*enumerate(prompts)], work, options.batch_size, not callable(options.verifier))
+    )
     results.notes["plan"] = asdict(plan)
     if options.plan and results.is_main:
         write_json(Path(options.plan).expanduser(), asdict(plan))

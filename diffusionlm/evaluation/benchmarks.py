@@ -4,12 +4,10 @@ import contextlib
 import difflib
 import logging
 import numbers
-import os
 import random
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -26,12 +24,13 @@ from lm_eval.evaluator import evaluate
 from diffusionlm.data.published import published_rows
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.accuracy import pass_at
+from diffusionlm.evaluation.completing import spending
 from diffusionlm.evaluation.harness import HarnessModel
 from diffusionlm.evaluation.metric import Metric
 from diffusionlm.evaluation.options import CHECKED, EvalOptions
 from diffusionlm.evaluation.results import Results
 from diffusionlm.language_model import LanguageModel
-from diffusionlm.tasks.programs import Sandbox
+from diffusionlm.tasks.programs import Sandbox, side_by_side
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +49,8 @@ def benchmark(load: Callable[[], LanguageModel], options: EvalOptions, results: 
         kinds = {task.get_config("output_type") for task in loaded["tasks"].values()}
         if "generate_until" not in kinds and (idle := options.sampling_changes):
             raise InputError(f"{', '.join(idle)} cannot be used with {name}, which generates nothing")
+        if "loglikelihood_rolling" not in kinds and options.seq_len:
+            raise InputError(f"seq_len cannot be used with {name}, which scores no windows of text")
         for task_name, task in loaded["tasks"].items():
             _set_examples(task_name, task, options)
         model = HarnessModel(
@@ -70,7 +71,8 @@ def benchmark(load: Callable[[], LanguageModel], options: EvalOptions, results: 
     for group_name, group in loaded["groups"].items():
         counts[group_name] = sum(counts[task.task_name] for task in group.get_all_tasks())
     ordered = sorted(report["results"], key=lambda task: (task != name, task not in loaded["groups"]))
-    return [metric for task in ordered for metric in _metrics(task, report["results"][task], counts[task])]
+    metrics = [metric for task in ordered for metric in _metrics(task, report["results"][task], counts[task])]
+    return metrics + spending(name, model.outputs)
 
 
 def _metrics(task: str, values: dict[str, Any], count: int) -> Iterator[Metric]:
@@ -84,7 +86,7 @@ def _metrics(task: str, values: dict[str, Any], count: int) -> Iterator[Metric]:
 
 def _set_examples(name: str, task: Any, options: EvalOptions) -> None:
     own, asked = task.get_config("num_fewshot"), options.num_fewshot
-    if own == 0 and asked:
+    if asked and (own == 0 or name.startswith("agieval")):
         raise InputError(f"{name} takes no examples, so num_fewshot cannot be used with it")
     if options.data and asked:
         held = len(task.dataset.get("dev", ()))
@@ -171,10 +173,7 @@ class _CodeEval:
     def compute(
         self, references: Sequence[str], predictions: Sequence[Sequence[str]], k: Sequence[int]
     ) -> tuple[dict[str, float], None]:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            passed = [
-                list(pool.map(_sandbox.get().passes, [f"{code}\n{test}" for code in samples]))
-                for test, samples in zip(references, predictions, strict=True)
-            ]
+        programs = ([f"{code}\n{test}" for code in codes] for test, codes in zip(references, predictions, strict=True))
+        passed = [side_by_side(_sandbox.get().passes, samples) for samples in programs]
         enough = [n for n in k if n <= min(map(len, passed))]
         return {f"pass@{n}": statistics.fmean(pass_at(n, len(p), sum(p)) for p in passed) for n in enough}, None

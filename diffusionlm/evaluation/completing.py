@@ -4,12 +4,14 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
+from diffusionlm.evaluation.metric import Metric, ratio
 from diffusionlm.evaluation.results import Results
 from diffusionlm.families.base import FixedCanvas
 from diffusionlm.language_model import LanguageModel, Prompt
+from diffusionlm.searching.candidates import Spent
 from diffusionlm.searching.options import SearchOptions
 from diffusionlm.searching.searcher import Searcher
 from diffusionlm.verifier import Verifier
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 Output = dict[str, Any]
 """A completion's `text`, its `finish_reason`, and what it cost."""
 _BATCHES_IN_A_CHUNK = 16
+_TOKENS_IN_A_CHUNK = 2**15  # a batch empties at the end of each, and a crash loses one
 
 
 def complete(
@@ -32,9 +35,11 @@ def complete(
     encoded = model.encode(prompts, chat=options.chat)
     model.engine(options.searching({"mbr": None})).canvas.check(encoded)
     given = dict(zip(map(tuple, encoded), prompts, strict=True))
+    keep = True
     if options.search:
         searcher = searcher or Searcher(model, options)
         verifier = searcher.judge and searcher.judge.verifier
+        keep = verifier is None or isinstance(verifier, Verifier)  # nothing says whether a function is the same one
         results.depends_on(
             {
                 "verifier_weights": verifier.model.transformer if isinstance(verifier, Verifier) else None,
@@ -57,9 +62,16 @@ def complete(
     items = list(Counter(map(tuple, encoded)).items())
     each = options.budget if searcher else options.num_samples * (options.mbr or 1)
     kind = [options.max_new_tokens, options.stop_strings, options.temperature, options.top_k, options.top_p]
-    done = results.map(kind, items, work, max(1, _BATCHES_IN_A_CHUNK * options.batch_size // each))
+    rows = min(_BATCHES_IN_A_CHUNK * options.batch_size, _TOKENS_IN_A_CHUNK // (options.max_new_tokens or 128))
+    done = results.map(kind, items, work, max(1, max(rows, 2 * options.batch_size) // each), keep)
     samples = {tokens: iter(outputs) for (tokens, _), outputs in zip(items, done, strict=True)}
     return [[next(samples[tuple(tokens)]) for _ in range(options.num_samples)] for tokens in encoded]
+
+
+def spending(task: str, outputs: Sequence[Output]) -> list[Metric]:
+    """What a search spent on a prompt, on average. Nothing, for plain samples."""
+    names = [cost.name for cost in fields(Spent)] if outputs and "flops" in outputs[0] else []
+    return [Metric(task, name, *ratio([output[name] for output in outputs], 1), len(outputs)) for name in names]
 
 
 def fitted(

@@ -14,7 +14,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from diffusionlm.errors import InputError
-from diffusionlm.evaluation.completing import complete, fitted, note_truncated
+from diffusionlm.evaluation.completing import Output, complete, fitted, note_truncated
 from diffusionlm.evaluation.results import Results
 from diffusionlm.families.base import Example, with_likelihood
 from diffusionlm.families.likelihood import likelihoods_and_greediness, log_likelihoods
@@ -43,6 +43,8 @@ class HarnessModel(TemplateLM):
         super().__init__()
         self.model, self.options, self.results = model, options or SearchOptions(), results or Results()
         self.draws, self.truncate, self.tokenizer = draws, truncate, model.tokenizer.hf
+        self.outputs: list[Output] = []
+        """What has been generated, with its cost."""
         context = model.transformer.config.context
         if (seq_len or context) > context:
             raise InputError(f"seq_len ({seq_len}) is beyond the model's context of {context}")
@@ -131,6 +133,7 @@ class HarnessModel(TemplateLM):
             options, contexts = own.searching(changes), [requests[i].args[0] for i in members]
             prompts, length = fitted(self.model, contexts, options, asked["max_gen_toks"], self.truncate, self.results)
             outputs = complete(self.model, prompts, replace(options, max_new_tokens=length), self.results)
+            self.outputs += [samples[0] for samples in outputs]
             texts |= {i: samples[0]["text"] for i, samples in zip(members, outputs, strict=True)}
         return [texts[i] for i in range(len(requests))]
 

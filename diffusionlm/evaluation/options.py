@@ -40,7 +40,7 @@ class EvalOptions(SearchOptions, SourceOptions, LoadOptions):
     lm-evaluation-harness, such as mmlu, agieval or gpqa. harness:NAME is the harness's task where we have one too."""
     data: str | Path | None = None
     """The text, prompts or problems. For mmlu and agieval, the publisher's files. By default a generated task's test
-    split, a benchmark's data on the hub, or for generation empty prompts."""
+    split, the hub's data for humaneval and the harness, or for generation empty prompts."""
     predictions: str | Path | None = None
     """Score these completions, with no model: rows with a completion and the task's own answer field."""
     out: str | Path | None = None

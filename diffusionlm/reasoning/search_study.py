@@ -55,9 +55,13 @@ class Bench:
         if (done := self.run("trained.json")).exists():
             return
         shared: dict[str, Any] = _TRAINING | {"data": self.out / "train.jsonl", "eval_every": self.updates}
-        fresh = shared | {"family": self.family, "seq_len": self.seq_len, "decay_share": 0}
+        fresh: dict[str, Any] = shared | {"family": self.family, "seq_len": self.seq_len, "decay_share": 0}
         fresh |= {"block_size": 8} if self.family == "block" else {}
-        rounds = shared | {"model": self.run("model"), "task": self.task, "max_new_tokens": self.new_tokens}
+        rounds: dict[str, Any] = shared | {
+            "model": self.run("model"),
+            "task": self.task,
+            "max_new_tokens": self.new_tokens,
+        }
         rounds |= {"sample_batch_size": 256, "round_steps": (third := math.ceil(self.updates / 3))}
         with contextlib.redirect_stderr(io.StringIO()):  # the progress bars of several processes
             saved = saved_steps(self.run("model"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from diffusionlm.decoding.row import Row
+from diffusionlm.errors import InputError
 from diffusionlm.language_model import Prompt
 
 Extract = Callable[[str], str | None]
@@ -58,6 +59,8 @@ class Quest:
     def choose(self, rule: str, extract: Extract) -> Found:
         """A candidate with no answer has no vote. Ties go to the earlier one."""
         pool = self.finished[-1:] if rule == "last" else self.finished
+        if rule == "weighted" and min(candidate.rank for candidate in pool) < 0:
+            raise InputError("a weighted vote sums the verifier's scores, so they cannot be negative; choose the best")
         if rule in ("majority", "weighted"):
             answers, votes = {text: extract(text) for text in {c.text for c in pool}}, defaultdict[str, float](float)
             for candidate in pool:

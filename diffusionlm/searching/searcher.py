@@ -54,6 +54,8 @@ class Searcher:
         self.plan: Plan | None = None
         if options.plan and Path(options.plan).expanduser().exists():
             self.plan = Plan.read(Path(options.plan).expanduser(), options.budget)
+            if not options.reviser and any(band["search"] == "revise" for band in self.plan.bands):
+                raise InputError(f"{options.plan} revises some answers, so it needs the reviser that it was made with")
         self._cut = 0
 
     def results(self, prompts: Prompts) -> Iterator[Found]:
@@ -126,6 +128,8 @@ class Searcher:
     def _options_of(self, strategy: Strategy) -> SearchOptions:
         options = self.options
         shared: Strategy = {"verifier": options.verifier, "budget": options.budget - probes(options.budget)}
+        if strategy["search"] == "majority":
+            del shared["verifier"]
         return SearchOptions(**options.sampling | shared | strategy)
 
     def _writer(self, options: SearchOptions) -> Writer:

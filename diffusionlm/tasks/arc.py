@@ -8,7 +8,7 @@ from diffusionlm.errors import InputError
 from diffusionlm.tasks.base import Problem, Task
 
 _LIST = r"\[\s*+(?:\[[\d\s,]*+\][\s,]*+)++\]"
-_LINE = r"[ \t]*+\d[\d \t,|]*+$"
+_LINE = r"[ \t]*+\d[\d \t,|]*+[.`]*+[ \t]*+$"
 _GRID = re.compile(rf"{_LIST}|^{_LINE}(?:\n{_LINE})*+", re.MULTILINE | re.ASCII)
 _NEXT_INPUT = "\nInput:"
 
@@ -19,7 +19,8 @@ def _grid(text: str) -> str | None:
     first = _GRID.search(text)
     if not first:
         return None
-    last = _GRID.findall(text[: first.end()] + text[first.end() :].partition(_NEXT_INPUT)[0])[-1]
+    grids = _GRID.findall(text[: first.end()] + text[first.end() :].partition(_NEXT_INPUT)[0])
+    last = max(reversed(grids), key=lambda grid: len(re.findall(r"\d", grid)) > 1)  # a lone digit, if nothing else
     rows = (re.findall("[0-9]", row) for row in last.split("]" if "[" in last else "\n"))
     return "\n".join(" ".join(row) for row in rows if row) or None
 

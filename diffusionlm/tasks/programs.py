@@ -11,8 +11,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+
+import loky
 
 from diffusionlm.errors import InputError
 from diffusionlm.tasks.base import Problem, Task
@@ -66,6 +70,12 @@ class Sandbox:
                     os.killpg(process.pid, signal.SIGKILL)  # and whatever it has started
 
 
+def side_by_side(check: Callable[[Any], bool], items: Iterable[Any]) -> list[bool]:
+    """One program to a core, counting a container's quota, since the limit on time is by the clock."""
+    with ThreadPoolExecutor(loky.cpu_count()) as pool:
+        return list(pool.map(check, items))
+
+
 def human_eval(sandbox: Sandbox) -> Task:
     """The prompt, stop strings and length are those of lm-evaluation-harness."""
 
@@ -80,7 +90,7 @@ def human_eval(sandbox: Sandbox) -> Task:
 def _code(text: str) -> str | None:
     """The first fenced block that defines something, or else the first; or the text, up to a closing fence."""
     text = text.split("</think>", 1)[-1]
-    if text.startswith((" ", "\t")) and text.count("```") < 2:
+    if re.match(r"\n*(  |\t)", text) and text.partition("```")[0].strip():  # the function's body
         return text.partition("```")[0]
     blocks = _FENCED.findall(text)
     return next((block for block in blocks if "def " in block), blocks[0] if blocks else text) or None

@@ -62,7 +62,8 @@ class Shards:
         set_model_state_dict(
             objective, weights, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
         )
-        self.root.gather = lambda: None
+        # A call of the root that does nothing but gather its own weights.
+        setattr(objective, "gather", lambda: None)  # noqa: B010
         register_fsdp_forward_method(objective, "gather")
 
     @contextlib.contextmanager

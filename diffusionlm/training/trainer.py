@@ -76,7 +76,8 @@ class Trainer:
         if self.folder.latest:
             self.optimiser.restore(self.folder.optimiser_state())
             self.objective.restore(self.folder.progress.objective)
-        self.wrapped = self.objective if sharded else accelerator.prepare_model(self.objective)
+        replicated = accelerator.num_processes > 1 and not sharded
+        self.wrapped = accelerator.prepare_model(self.objective) if replicated else self.objective
 
     def spread(self, function: Callable[[Sequence[Any]], Sequence[Any]], items: Sequence[Any]) -> list[Any]:
         """Shares may be uneven or empty: no item is repeated to even them out."""
@@ -116,7 +117,7 @@ class Trainer:
         mine = _share(batch.items, accelerator.process_index, accelerator.num_processes)
         total = torch.zeros((), device=accelerator.device)
         for index in range(passes):
-            local_only = index < passes - 1 and not self.shards  # whole gradients would undo the sharding
+            local_only = index < passes - 1 and self.wrapped is not self.objective  # only DDP can put off its sum
             with accelerator.no_sync(self.wrapped) if local_only else contextlib.nullcontext():
                 with self._autocast():
                     loss = self.wrapped(_share(mine, index, passes)) / batch.count

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from diffusionlm import InputError, files, files
+from diffusionlm import InputError, files
 from diffusionlm.data import source
 from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.prompts import Question, read_questions
@@ -214,3 +214,20 @@ def test_encodings_in_short_files_and_beyond_the_sample(tmp_path, monkeypatch, t
 def test_a_stray_byte_in_utf8_is_named(tmp_path):
     with pytest.raises(InputError, match="line 9: a byte is not UTF-8"):
         list(read_questions(written(tmp_path, "a.txt", "caf\u00e9\n".encode() * 8 + b"\xe9\n")))
+
+
+def test_a_pipe_that_pauses_inside_a_character(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    data = (line := "\u4f60\u597d\u4e16\u754c\n").encode() * 9
+
+    def write():
+        with pipe.open("wb", buffering=0) as file:
+            file.write(data[:-3])
+            peeked.wait()
+            file.write(data[-3:])
+
+    peeked = threading.Event()
+    threading.Thread(target=write, daemon=True).start()
+    with files.open_text(pipe) as file:
+        peeked.set()
+        assert file.read() == line * 9

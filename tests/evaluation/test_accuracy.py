@@ -42,7 +42,7 @@ def scores(task, predictions, **options):
         ("countdown", {"nums": [2, 3, 4], "target": 10}, "#### 2*3+4", "#### 10"),
         ("sudoku", {"puzzle": "0234341221434320"}, "1234\n3412\n2143\n4321", "2234\n3412\n2143\n4321"),
         ("arc_agi", {"output": PAIR["output"]}, "```json\n[[0, 1],\n [1, 0]]\n```", "0 1 1 0"),
-        ("arc_agi", {"test": [PAIR]}, "01\n10\n\nInput:\n5 5", "0 1\n1 0\n0 0"),
+        ("arc_agi", {"test": [PAIR]}, "01\n10.\nRows:\n2\n\nInput:\n5 5", "0 1\n1 0\n0 0"),
     ],
 )
 def test_predictions_need_no_model_or_prompt(tmp_path, task, fields, right, wrong):
@@ -78,12 +78,23 @@ def test_samples_are_matched_to_data_by_order(tmp_path, capsys):
         scores("countdown", tmp_path / "p.jsonl", data="countdown:rows=3")
 
 
+def test_samples_that_name_their_problem_are_matched_by_that(tmp_path, questions):
+    rows = [{"question": f"The cat {n}", "response": str(n)} for n in (1, 1, 0, 0, 2, 2)]
+    options = {"data": questions, "completion_column": "response"}
+    assert scores("gsm8k", written(tmp_path / "p.jsonl", rows), limit=2, **options) == {"accuracy": (1, 2)}
+    with pytest.raises(InputError, match="no completion for 17 problems"):
+        scores("gsm8k", tmp_path / "p.jsonl", **options)
+    with pytest.raises(InputError, match="6 rows for 2 problems"):
+        scores("gsm8k", written(tmp_path / "p.jsonl", [{"response": "1"}] * 6), limit=2, **options)
+
+
 def test_an_arc_tasks_point_is_shared_among_its_tests(tmp_path):
     (folder := tmp_path / "arc").mkdir()
     for name, count in ("a", 2), ("b", 1):
         (folder / f"{name}.json").write_text(json.dumps({"train": [PAIR], "test": [PAIR] * count}))
     path = written(tmp_path / "p.jsonl", [{"completion": text} for text in ("0 1\n1 0", "1", "0 1\n1 0")])
     assert scores("arc_agi", path, data=folder, out=tmp_path / "out") == {"accuracy": (0.75, 2)}
+    assert scores("arc_agi", tmp_path / "out" / "rows.jsonl") == {"accuracy": (0.75, 2)}
     assert rows_of(tmp_path / "out")[0]["prompt"] == "Input:\n1 0\nOutput:\n0 1\n1 0\n\nInput:\n1 0\nOutput:\n"
 
 
@@ -92,7 +103,9 @@ def test_code_runs_only_when_allowed_and_within_limits(tmp_path):
     completions = {
         f"    open({str(mark)!r}, 'w')\n    return a + b\n": True,
         "Here:\n```python\ndef add(a, b):\n    return b + a\n```\nDone.": True,
+        "    return a + b\n```\nUse:\n```python\nadd(1, 2)\n```": True,
         "    return a - b\n": False,
+        "    raise ValueError\n": False,
         "    while True: pass\n": False,
         "    bytearray(2**29)\n    return a + b\n": False,
         "    raise SystemExit(0)\n": False,
@@ -105,7 +118,7 @@ def test_code_runs_only_when_allowed_and_within_limits(tmp_path):
         scores("humaneval", path, **options)
     assert not mark.exists()
     found = scores("humaneval", path, allow_code_execution=True, pass_at=[8], out=tmp_path / "out", **options)
-    assert found == {"pass@1": (0.375, 1), "pass@8": (1, 1)} and mark.exists()
+    assert found == {"pass@1": (0.4, 1), "pass@8": (1, 1)} and mark.exists()
     assert [row["right"] for row in rows_of(tmp_path / "out")] == [*completions.values()]
 
 
@@ -172,6 +185,7 @@ def test_an_evaluation_resumes_and_records_itself(saved, questions, asked, lenie
     asked.clear()
     assert diffusionlm.evaluate(out=out, **options) == whole and 0 < whole[0].value < whole[1].value
     assert len(asked) == 12
+    assert diffusionlm.evaluate(task=lenient_task, predictions=out / "rows.jsonl") == whole[:1]
 
     prompts = [f"The cat {n}" for n in range(20)]
     direct = diffusionlm.load(saved / "block", dtype="float32").generate(

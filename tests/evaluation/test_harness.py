@@ -159,6 +159,7 @@ def test_refusals(saved, mmlu):
     for options, message in [
         ({"task": "mmlu", "data": mmlu, "temperature": 1}, "generates nothing"),
         ({"task": "mmlu", "data": mmlu, "num_fewshot": 3}, "2 examples"),
+        ({"task": "mmlu", "data": mmlu, "seq_len": 8}, "no windows"),
         ({"task": "agieval", "data": mmlu}, "no file of this task"),
         ({"task": "gpqa", "data": mmlu}, "data applies to"),
         ({"task": "mmlu", "data": mmlu}, "more than the model's context"),

@@ -231,6 +231,9 @@ def test_optimal_follows_its_plan_and_charges_for_its_probes(coins, tmp_path):
     assert (len(easy.candidates), easy.spent.generated_tokens) == (16, 16 * 24)
     with pytest.raises(InputError, match="made for a budget of 16"):
         search(coins("ar"), "a", budget=8, **options)
+    plan.write_text('{"budget": 16, "edges": [], "bands": [{"search": "revise"}]}')
+    with pytest.raises(InputError, match="needs the reviser"):
+        search(coins("ar"), "a", **options)
     plan.write_text('{"budget": 16, "edges": [], "bands": [{"search": "beam", "verifier": "x"}]}')
     with pytest.raises(InputError, match="a plan has"):
         search(coins("ar"), "a", **options)
@@ -247,6 +250,7 @@ def test_optimal_follows_its_plan_and_charges_for_its_probes(coins, tmp_path):
         ("ar", {"search": "beam", "verifier": vowels, "step": "block"}, "only for the block family"),
         ("ar", {"search": "optimal", "verifier": vowels}, "needs a plan"),
         ("ar", {"search": "best_of_n", "verifier": lambda prompt, text: math.nan}, "not a score"),
+        ("ar", {"search": "weighted", "verifier": lambda prompt, text: -1}, "cannot be negative"),
         ("ar", {"budget": 3}, "without search"),
         ("embedding", {"search": "revise"}, "takes majority"),
     ],
