@@ -31,8 +31,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
             if len(sample) == _SAMPLE or not path.is_file():  # more may follow, so end on a whole character
                 end = len(sample.rstrip(bytes(range(0x30, 0x100))))
                 sample = sample[: end - end % 2 or None]
+            # The library reads a few spots, which would miss the rare lines that tell encodings apart.
+            telling = sample if 0 in sample else b"".join(x for x in sample.splitlines(True) if not x.isascii())
             matches = charset_normalizer.from_bytes(
-                sample, steps=64, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+                telling, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
             )
             encoding = min(matches, key=_unlikelihood).encoding if matches else "utf_8"
             _check_not_damaged(path, sample, encoding)

@@ -84,11 +84,15 @@ def _recipe(path: Path, parser: jsonargparse.ArgumentParser) -> jsonargparse.Nam
         if not isinstance(settings, dict):
             raise InputError("expected lines of `option: value`")
         unset = {str(name) for name, value in (yaml.safe_load(text) or {}).items() if value is None}
-        settings = {name: value for name, value in settings.items() if name not in unset}
+        settings = {_option_name(name): value for name, value in settings.items() if name not in unset}
         lists = {action.dest for action in parser._actions if action.nargs == "+"}
         return parser.parse_object({k: [v] if k in lists and isinstance(v, str) else v for k, v in settings.items()})
     except (InputError, yaml.YAMLError) as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _option_name(typed: str) -> str:
+    return "_".join(typed.lower().replace("-", " ").split())
 
 
 class _Parser(jsonargparse.ArgumentParser):

@@ -85,11 +85,11 @@ def read_bare_table(path: Path, is_row: IsHeader) -> Iterator[tuple[str, list[st
         lines = list(file)
     for start in range(min(_HEADER_LINES, len(lines))):
         for delimiter in _DELIMITERS:
-            if is_row(next(csv.reader(lines[start:], delimiter=delimiter))):
+            if is_row(first := next(csv.reader(lines[start:], delimiter=delimiter))):
                 above = [cells for cells in csv.reader(lines[:start], delimiter=delimiter) if sum(map(bool, cells)) > 2]
                 if len(above) > 1 or (above and not any("question" in cell.lower() for cell in above[0][:1])):
                     start = 0  # those are damaged rows, not a title
-                return _cells(path, lines[start:], start, delimiter, spaced=False)
+                return _cells(path, lines[start:], start, delimiter, spaced=first[-1].startswith(" "))
     return _cells(path, lines, 0, ",", spaced=False)
 
 

@@ -59,7 +59,9 @@ class Plan:
             try:
                 plan = Plan(**settings)
                 valid = len(plan.bands) == len(plan.edges) + 1 and plan.edges == sorted(map(float, plan.edges))
-                valid &= all(band.keys() <= _SETTINGS and band["search"] != "optimal" for band in plan.bands)
+                valid &= all(
+                    band.keys() <= _SETTINGS and band["search"] in METHODS.keys() - {"optimal"} for band in plan.bands
+                )
             except (TypeError, ValueError, KeyError, AttributeError):
                 valid = False
             if not valid:

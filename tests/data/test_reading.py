@@ -211,6 +211,13 @@ def test_encodings_in_short_files_and_beyond_the_sample(tmp_path, monkeypatch, t
                 assert file.read() == whole
 
 
+def test_a_few_lines_decide_a_long_files_encoding(tmp_path):
+    text = "The cat sat.\n" * 2000 + "\u3053\u308c\u306f\u30c6\u30b9\u30c8\u3067\u3059\u3002\n"
+    (path := tmp_path / "a.txt").write_bytes(text.encode("cp932"))
+    with files.open_text(path) as file:
+        assert file.read() == text
+
+
 def test_a_stray_byte_in_utf8_is_named(tmp_path):
     with pytest.raises(InputError, match="line 9: a byte is not UTF-8"):
         list(read_questions(written(tmp_path, "a.txt", "caf\u00e9\n".encode() * 8 + b"\xe9\n")))
