@@ -12,7 +12,7 @@ from diffusionlm.model.config import ModelSize
 if TYPE_CHECKING:
     from diffusionlm.evaluation.evaluate import evaluate
     from diffusionlm.evaluation.throughput import bench
-    from diffusionlm.language_model import convert, export, load
+    from diffusionlm.loading import convert, export, load
     from diffusionlm.reasoning.study import study
     from diffusionlm.searching.searcher import search
     from diffusionlm.training.trainer import train
@@ -33,10 +33,10 @@ __all__ = [
 ]
 _HOMES = {
     "bench": "evaluation.throughput",
-    "convert": "language_model",
+    "convert": "loading",
     "evaluate": "evaluation.evaluate",
-    "export": "language_model",
-    "load": "language_model",
+    "export": "loading",
+    "load": "loading",
     "load_verifier": "verifier",
     "search": "searching.searcher",
     "study": "reasoning.study",

@@ -10,7 +10,8 @@ from typing import Any
 
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.evaluation.throughput import bench
-from diffusionlm.language_model import LanguageModel, check_free, load
+from diffusionlm.language_model import LanguageModel, check_free
+from diffusionlm.loading import load
 from diffusionlm.tasks.tripling import ANSWER_DIGITS, DIGITS, tripling_problems
 from diffusionlm.training.options import TrainOptions
 from diffusionlm.training.trainer import Trainer

@@ -13,7 +13,8 @@ from diffusionlm.families.autoregressive import Autoregressive
 from diffusionlm.families.base import Example, Noised
 from diffusionlm.families.passes import measure_all
 from diffusionlm.families.scoring import Scores, score
-from diffusionlm.language_model import LanguageModel, Prompts, choose_device, choose_dtype
+from diffusionlm.language_model import LanguageModel, Prompts
+from diffusionlm.loading import choose_device, choose_dtype
 from diffusionlm.model.checkpoint import read_checkpoint
 
 
@@ -28,7 +29,6 @@ class Verifier:
         """Each solution's chance of being right: its worst step's under hard labels, and otherwise its last's."""
         return [self.overall(steps) for steps in self.step_scores(prompts, completions)]
 
-    @torch.inference_mode()
     def step_scores(self, prompts: Prompts, completions: str | Sequence[str]) -> list[list[float]]:
         """For each line of each solution, the chance that it leads to a right answer."""
         encoded = self.model.encode(prompts)

@@ -27,7 +27,8 @@ from diffusionlm.families.base import Example
 from diffusionlm.families.block import Block
 from diffusionlm.families.schedule import NoiseSchedule
 from diffusionlm.families.scoring import score
-from diffusionlm.language_model import LanguageModel, choose_device, choose_dtype
+from diffusionlm.language_model import LanguageModel
+from diffusionlm.loading import choose_device, choose_dtype
 from diffusionlm.model.config import PRESETS, TransformerConfig
 from diffusionlm.model.tokenizer import Tokenizer
 from diffusionlm.model.transformer import Transformer

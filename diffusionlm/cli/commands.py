@@ -13,7 +13,8 @@ from diffusionlm.data.options import SourceOptions
 from diffusionlm.data.prompts import read_questions
 from diffusionlm.data.source import Source
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
-from diffusionlm.language_model import Prompt, convert, export, load_with
+from diffusionlm.language_model import Prompt
+from diffusionlm.loading import convert, export, load_with
 from diffusionlm.reasoning.options import StudyOptions
 from diffusionlm.training.options import TrainOptions
 

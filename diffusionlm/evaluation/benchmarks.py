@@ -27,7 +27,7 @@ from diffusionlm.evaluation.accuracy import pass_at
 from diffusionlm.evaluation.completing import spending
 from diffusionlm.evaluation.harness import HarnessModel
 from diffusionlm.evaluation.metric import Metric
-from diffusionlm.evaluation.options import CHECKED, EvalOptions
+from diffusionlm.evaluation.options import OWN_TASKS, EvalOptions
 from diffusionlm.evaluation.results import Results
 from diffusionlm.language_model import LanguageModel
 from diffusionlm.tasks.programs import Sandbox, side_by_side
@@ -129,9 +129,9 @@ def _manager(name: str) -> Any:
         with contextlib.suppress(KeyError):
             _leaves(manager.task_index, name)
             return manager
-    close = difflib.get_close_matches(name, [*manager.all_tasks, "perplexity", "generation", *CHECKED])
+    close = difflib.get_close_matches(name, [*manager.all_tasks, *OWN_TASKS])
     hint = f"; perhaps {' or '.join(dict.fromkeys(close))}" if close else ""
-    raise InputError(f"task must be one of ours or of the harness, not {name!r}{hint}")
+    raise InputError(f"task must be one of {', '.join(OWN_TASKS)}, or the harness's, not {name!r}{hint}")
 
 
 def _leaves(index: dict[str, Any], spec: str | dict[str, Any]) -> list[str]:

@@ -8,11 +8,12 @@ from diffusionlm.errors import InputError
 from diffusionlm.evaluation.accuracy import accuracy, grade, problems_of, task_of
 from diffusionlm.evaluation.generation import generation
 from diffusionlm.evaluation.metric import Metric
-from diffusionlm.evaluation.options import CHECKED, EvalOptions
+from diffusionlm.evaluation.options import OWN_TASKS, EvalOptions
 from diffusionlm.evaluation.perplexity import perplexity
 from diffusionlm.evaluation.predictions import read_predictions
 from diffusionlm.evaluation.results import Results
-from diffusionlm.language_model import LanguageModel, load_with
+from diffusionlm.language_model import LanguageModel
+from diffusionlm.loading import load_with
 from diffusionlm.options import called_with
 
 
@@ -45,7 +46,7 @@ def _measure(load: Callable[[], LanguageModel], options: EvalOptions, results: R
         return accuracy(load(), task, data, problems, options, results)
     if options.kind == "harness":
         if not importlib.util.find_spec("lm_eval"):
-            ours = ", ".join(["perplexity", "generation", "seq2seq", *CHECKED])
+            ours = ", ".join(OWN_TASKS)
             raise InputError(f"task must be one of {ours}; for {options.task!r}, install the eval extra")
         from diffusionlm.evaluation.benchmarks import benchmark
 

@@ -15,7 +15,8 @@ from diffusionlm.evaluation.completing import complete
 from diffusionlm.evaluation.metric import Metric, perplexity_of, ratio
 from diffusionlm.evaluation.options import EvalOptions
 from diffusionlm.evaluation.results import Results
-from diffusionlm.language_model import LanguageModel, Prompt, load
+from diffusionlm.language_model import LanguageModel, Prompt
+from diffusionlm.loading import load
 from diffusionlm.model.checkpoint import is_ours
 from diffusionlm.model.export import to_transformers
 from diffusionlm.model.tokenizer import Tokenizer

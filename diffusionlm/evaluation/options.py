@@ -14,6 +14,7 @@ from diffusionlm.tasks.registry import GENERATORS, TASKS
 
 DEFAULT_JUDGE = "openai-community/gpt2"
 CHECKED = (*TASKS, "humaneval")
+OWN_TASKS = ("perplexity", "generation", "seq2seq", *CHECKED)
 _SAMPLING = {f.name for f in fields(SamplingOptions)} - {"seed", "batch_size"}
 _SEARCH = {"search", *SEARCH_ONLY}
 _CODE = {"allow_code_execution", "code_seconds", "code_megabytes"}
@@ -103,7 +104,7 @@ class EvalOptions(SearchOptions, SourceOptions, LoadOptions):
     def kind(self) -> str:
         if self.task in CHECKED:
             return "predictions" if self.predictions else "checked"
-        return self.task if self.task in ("perplexity", "generation", "seq2seq") else "harness"
+        return self.task if self.task in OWN_TASKS else "harness"
 
     @property
     def samples(self) -> int:

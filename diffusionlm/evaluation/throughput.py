@@ -24,7 +24,8 @@ from diffusionlm.evaluation.options import BenchOptions
 from diffusionlm.evaluation.plots import check_image_path, plot_benchmark
 from diffusionlm.families.autoregressive import Autoregressive
 from diffusionlm.families.embedding import Embedding
-from diffusionlm.language_model import LanguageModel, as_chat, load, load_with
+from diffusionlm.language_model import LanguageModel, as_chat
+from diffusionlm.loading import load, load_with
 from diffusionlm.options import called_with
 
 log = logging.getLogger(__name__)

@@ -93,7 +93,7 @@ def read_tensor(path: Path, name: str) -> Tensor:
     """The file is mapped anew for each tensor, since the pages that a mapping has read stay in memory with it."""
     with _open(path) as file:
         tensor, checksums = file.get_tensor(name), (file.metadata() or {}).get("crc32")
-    if checksums and f"{json.dumps(name)}: {_checksum(tensor)}" not in checksums:
+    if checksums and json.loads(checksums).get(name) != _checksum(tensor):
         raise InputError(f"{path.name} is damaged: {name} does not match its checksum")
     return tensor
 

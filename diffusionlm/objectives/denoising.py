@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffusionlm import overlap
 from diffusionlm.data.examples import TrainingData
 from diffusionlm.families.base import Example, Ints
 from diffusionlm.families.embedding import Embedding
@@ -182,6 +181,8 @@ class Denoising(Objective):
         sample = partial(self.model.generate, steps=_SAMPLED_STEPS, temperature=1.0, batch_size=_VALIDATION_BATCH)
         # A repeated prompt's samples are numbered within one call, so one process makes them all.
         texts = self.spread(lambda share: [out.text for every in share for out in sample(every)], [prompts])
+        from diffusionlm import overlap  # other families start without sacrebleu
+
         return {"validation_chrf": overlap.chrf(texts, references), "validation_bleu": overlap.bleu(texts, references)}
 
     def diffused(self, examples: Sequence[Example], rng: np.random.Generator, chances: Floats) -> list[Diffused]:

@@ -73,14 +73,7 @@ class Rpo(Rounds, _Preference):
     """The model at the start of each round is that round's reference."""
 
     default_nll_weight, default_round_steps = 1.0, 100
-
-    @property
-    def units_per_batch(self) -> int:
-        return self.data.batch_size
-
-    @property
-    def round_prompts(self) -> int:
-        return self.options.round_prompts or max(1, self.data.batch_size * self.round_steps // 2)
+    by_groups = False
 
     def prepare(self, posed: Sequence[Posed], groups: list[Group]) -> list[Group]:
         pairs = [pair for group in groups for pair in pairs_of(group, self.options.pairs_per_prompt)]

@@ -21,14 +21,7 @@ class Revise(Rounds):
     """A unit is one right answer, whose prompt holds the attempts. Only that answer is scored."""
 
     default_round_steps = 100
-
-    @property
-    def units_per_batch(self) -> int:
-        return self.data.batch_size
-
-    @property
-    def round_prompts(self) -> int:
-        return self.options.round_prompts or max(1, self.data.batch_size * self.round_steps // 2)
+    by_groups = False
 
     def prepare(self, posed: Sequence[Posed], groups: list[Group]) -> list[Group]:
         units = [[answer] for group in groups for answer in self._revisions(group)]
@@ -46,13 +39,10 @@ class Revise(Rounds):
             *others, last = sorted(wrong, key=lambda w: _likeness(w, answer)) or [answer]
             shown = [*rng.sample(others, count - 1), last] if count else []
             prompt = self.sampler.model.tokenizer.after_attempts(answer.prompt, [w.tokens[:-1] for w in shown])
-            if self.estimator.family.canvas_end(len(prompt), len(prompt) + len(answer.tokens)) <= self._context:
+            end = self.estimator.family.canvas_end(len(prompt), len(prompt) + len(answer.tokens))
+            if end <= self.transformer.config.context:
                 found.append(replace(answer, prompt=prompt, key=stream_key(answer.key, count)))
         return found
-
-    @property
-    def _context(self) -> int:
-        return self.transformer.config.context
 
     def batch_of(self, units: list[Group], first: bool) -> Batch:
         answers = [answer for [answer] in units]

@@ -77,6 +77,8 @@ class Rounds(PostTraining):
     """
 
     default_round_steps: ClassVar[int]
+    by_groups: ClassVar[bool] = True
+    """Whether batches are made of whole groups. Otherwise a prompt gives about two units, which `batch_size` counts."""
 
     def __init__(self, parts: Parts, sampler: Sampler) -> None:
         super().__init__(parts)
@@ -85,11 +87,13 @@ class Rounds(PostTraining):
 
     @property
     def units_per_batch(self) -> int:
-        return self.data.batch_size // self.options.group_size
+        return self.data.batch_size // (self.options.group_size if self.by_groups else 1)
 
     @property
     def round_prompts(self) -> int:
-        return self.options.round_prompts or self.units_per_batch * self.round_steps
+        return self.options.round_prompts or max(
+            1, self.units_per_batch * self.round_steps // (1 if self.by_groups else 2)
+        )
 
     @abstractmethod
     def prepare(self, posed: Sequence[Posed], groups: list[Group]) -> list[Group]:

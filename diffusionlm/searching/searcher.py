@@ -10,7 +10,8 @@ import numpy as np
 from diffusionlm.decoding.draws import stream_key
 from diffusionlm.decoding.options import SamplingOptions
 from diffusionlm.errors import InputError
-from diffusionlm.language_model import LanguageModel, Prompt, Prompts, as_chat, listed, load
+from diffusionlm.language_model import LanguageModel, Prompt, Prompts, as_chat, listed
+from diffusionlm.loading import load
 from diffusionlm.options import keywords_of
 from diffusionlm.searching.beams import beam
 from diffusionlm.searching.candidates import Found, Quest

@@ -20,7 +20,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
-from diffusionlm.language_model import choose_dtype
+from diffusionlm.loading import choose_dtype
 from diffusionlm.objectives.base import Product
 from diffusionlm.options import called_with
 from diffusionlm.training.optimiser import Optimiser, local, peak_lr, whole

@@ -157,3 +157,9 @@ def test_a_quota_on_the_command_line_replaces_the_recipes():
     arguments = ["model", "--prompt", "a", "--config", str(ROOT / "sample/recipes/llada.yaml"), "--threshold", "0.9"]
     options, _ = parse("sample", arguments)
     assert (options.threshold, options.steps, options.block_size) == (0.9, None, 32)
+
+
+def test_a_recipes_names_may_be_typed_loosely(tmp_path):
+    (recipe := tmp_path / "r.yaml").write_text("Model: micro\nDATA: a.txt\nout: x\nBatch Size: 3\nseq-len: 32\n")
+    options, _ = parse("train", ["--config", str(recipe)])
+    assert (options.model, options.batch_size, options.seq_len) == ("micro", 3, 32)

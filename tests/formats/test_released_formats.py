@@ -48,3 +48,12 @@ def test_a_run_in_a_later_format_opens_and_continues(version, name, tmp_path, mo
     assert json.loads(Path(name, "metrics.jsonl").read_text().splitlines()[5])["loss"] == pytest.approx(
         expected["loss_at_6"], rel=1e-3, abs=1e-5
     )
+
+
+def test_a_sharded_run_on_a_mixture_continues_on_one_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "3-sharded", tmp_path / "runs"))
+    expected = json.loads(Path("expected.json").read_text())
+    size = diffusionlm.ModelSize(layers=1, width=4, heads=2, mlp_width=8, key_heads=1)
+    diffusionlm.train(model=size, out="run", steps=6, resume=True, **expected["options"])
+    last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[5])
+    assert last["loss"] == pytest.approx(expected["loss_at_6"], rel=1e-3)
