@@ -72,7 +72,7 @@ def grade(
         if len(right) < max(options.pass_at, default=1):
             raise InputError(f"{problem.place}: pass@{max(options.pass_at)} needs more samples than its {len(right)}")
         by_row[problem.place].append((len(right), sum(right)))
-        for output, verdict in zip(samples, right, strict=True):
+        for output, verdict in zip(samples, right, strict=True) if options.out else ():
             costs = {name: value for name, value in output.items() if name != "text"}
             found = {"completion": output["text"], "extracted": task.extract(output["text"]), "right": verdict}
             origin = {"answer": problem.answer, "data_row": len(by_row), "data_problem": number}

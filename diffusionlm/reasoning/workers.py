@@ -13,7 +13,8 @@ from diffusionlm_kernels.hardware import keep_freed_memory
 
 def workers(count: int) -> Executor:
     """Unlike the standard library's, loky's do not run the user's script again."""
-    return loky.ProcessPoolExecutor(count, initializer=_start, initargs=(os.getpid(),))
+    patient = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e12"}  # it takes the memory that training keeps for a leak
+    return loky.ProcessPoolExecutor(count, initializer=_start, initargs=(os.getpid(),), env=patient)
 
 
 def _start(parent: int) -> None:

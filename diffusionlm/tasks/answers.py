@@ -1,5 +1,6 @@
 """Finding the final answer in a model's text. It is parsed, and never run."""
 
+import functools
 import re
 from decimal import Decimal
 
@@ -36,6 +37,7 @@ def marked_answer(text: str) -> str | None:
     return _boxed(text) or next(reversed(_MARK.findall(text)), None)
 
 
+@functools.lru_cache(maxsize=2**14)  # a reference is read for each of its samples
 def final_number(text: str) -> str | None:
     """The first number of the marked answer, after any `=`; or else the last number. Equal numbers are equal text."""
     text = response(text).replace("{,}", ",")
