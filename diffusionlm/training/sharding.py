@@ -47,7 +47,7 @@ class Shards:
     """Each layer is gathered for its own pass. The rest stays whole through an update, since losses read the head."""
 
     def __init__(self, objective: nn.Module, device: torch.device) -> None:
-        self.objective, self.main = objective, torch.distributed.get_rank() == 0
+        self.main = torch.distributed.get_rank() == 0
         weights = objective.state_dict() if self.main else {}
         mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
         objective.to("meta")
