@@ -16,6 +16,7 @@ import yaml
 from docstring_parser import parse_from_object
 
 from diffusionlm.cli.options import ChatOptions, ConvertOptions, DemoOptions, ExportOptions, SampleOptions
+from diffusionlm.data.rows import column_name
 from diffusionlm.decoding.options import QUOTAS, SamplingOptions
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.options import BenchOptions, EvalOptions
@@ -84,15 +85,11 @@ def _recipe(path: Path, parser: jsonargparse.ArgumentParser) -> jsonargparse.Nam
         if not isinstance(settings, dict):
             raise InputError("expected lines of `option: value`")
         unset = {str(name) for name, value in (yaml.safe_load(text) or {}).items() if value is None}
-        settings = {_option_name(name): value for name, value in settings.items() if name not in unset}
+        settings = {column_name(k.replace("-", " ")): v for k, v in settings.items() if k not in unset}
         lists = {action.dest for action in parser._actions if action.nargs == "+"}
         return parser.parse_object({k: [v] if k in lists and isinstance(v, str) else v for k, v in settings.items()})
     except (InputError, yaml.YAMLError) as error:
         raise InputError(f"{path}: {error}") from error
-
-
-def _option_name(typed: str) -> str:
-    return "_".join(typed.lower().replace("-", " ").split())
 
 
 class _Parser(jsonargparse.ArgumentParser):

@@ -1,6 +1,7 @@
 """Problems with checkable answers, from any source of prompts."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 from diffusionlm.data.prompts import Question, read_questions
 from diffusionlm.data.records import as_text
@@ -15,6 +16,18 @@ def read_problems(source: Source, task: Task | None) -> Iterator[Problem]:
     """With a task, each problem must be one that it can check."""
     for question in read_questions(source, task):
         yield problem_of(question, task, by_name=not source.options.completion_column)
+
+
+def unseen_problems(source: Source, task: Task, tested: Iterable[Problem], count: int) -> list[Problem]:
+    """The first `count` whose prompts are not among those tested, or as many as there are."""
+    seen = {repr(problem.prompt) for problem in tested}
+    return list(itertools.islice((p for p in read_problems(source, task) if repr(p.prompt) not in seen), count))
+
+
+def first_rows(problems: Iterable[Problem], limit: int | None) -> list[Problem]:
+    """The problems of so many rows, of which one may hold several."""
+    rows = itertools.groupby(problems, lambda problem: problem.place)
+    return [problem for _, parts in itertools.islice(rows, limit) for problem in parts]
 
 
 def problem_of(question: Question, task: Task | None, by_name: bool = True) -> Problem:

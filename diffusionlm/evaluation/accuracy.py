@@ -1,6 +1,5 @@
 """Accuracy and pass@k on tasks with checkable answers."""
 
-import itertools
 import logging
 import math
 import statistics
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from diffusionlm.data.problems import read_problems
+from diffusionlm.data.problems import first_rows, read_problems, unseen_problems
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.completing import Output, complete, fitted, spending
@@ -36,10 +35,8 @@ def task_of(options: EvalOptions) -> Task:
 
 
 def problems_of(options: EvalOptions, task: Task) -> tuple[Source, list[Problem]]:
-    """`limit` counts rows, of which one may hold several problems."""
     source = Source(options.data or _HUB_DATA.get(options.task, options.task), options, "test")
-    rows = itertools.groupby(read_problems(source, task), lambda problem: problem.place)
-    return source, [problem for _, parts in itertools.islice(rows, options.limit) for problem in parts]
+    return source, first_rows(read_problems(source, task), options.limit)
 
 
 def accuracy(
@@ -104,9 +101,7 @@ def _make_plan(
     held_out = (
         Source(options.validation_data, options, "validation") if options.validation_data else source.at("validation")
     )
-    seen = {repr(problem.prompt) for problem in tested}
-    unseen = (p for p in read_problems(held_out, task) if repr(p.prompt) not in seen)
-    problems = [replace(p, prompt=examples.before(p)) for p in itertools.islice(unseen, _PLANNED_ON)]
+    problems = [replace(p, prompt=examples.before(p)) for p in unseen_problems(held_out, task, tested, _PLANNED_ON)]
     if not problems:
         raise InputError(f"{held_out.name} has no problem that is not also tested, so no plan can be chosen on it")
     log.info("Choosing a plan on %d validation problems", len(problems))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from diffusionlm.data.problems import read_problems
+from diffusionlm.data.problems import unseen_problems
 from diffusionlm.data.source import Source
 from diffusionlm.errors import InputError
 from diffusionlm.evaluation.options import EvalOptions
@@ -27,9 +27,7 @@ class Examples:
         if not options.fewshot_data and source.files:
             raise InputError(f"num_fewshot needs fewshot_data, since {source.name} has no train split")
         pool = Source(options.fewshot_data, options) if options.fewshot_data else source.at("train")
-        seen = {repr(problem.prompt) for problem in tested}
-        unseen = (problem for problem in read_problems(pool, task) if repr(problem.prompt) not in seen)
-        chosen = list(itertools.islice(unseen, options.num_fewshot))
+        chosen = unseen_problems(pool, task, tested, options.num_fewshot)
         if len(chosen) < options.num_fewshot:
             raise InputError(f"{pool.name} has {len(chosen)} rows that are not also tested, fewer than num_fewshot")
         prompts = [problem.prompt for problem in (*chosen, *tested)]

@@ -64,9 +64,8 @@ class HarnessModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         tokenizer = self.model.tokenizer
-        return (tokenizer.encode if add_special_tokens is False or not string else tokenizer.encode_prompts)([string])[
-            0
-        ]
+        encode = tokenizer.encode if add_special_tokens is False or not string else tokenizer.encode_prompts
+        return encode([string])[0]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return self.model.tokenizer.render(chat_history, continued=not add_generation_prompt)

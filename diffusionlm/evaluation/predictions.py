@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusionlm.data.options import SourceOptions
-from diffusionlm.data.problems import problem_of
+from diffusionlm.data.problems import first_rows, problem_of
 from diffusionlm.data.prompts import Question
 from diffusionlm.data.records import as_texts
 from diffusionlm.data.rows import column_name
@@ -28,8 +28,8 @@ def read_predictions(task: Task, options: EvalOptions) -> tuple[list[Problem], l
     if not predictions:
         raise InputError(f"{options.predictions} holds no completions")
     if options.data:
-        plain = replace(options, completion_column=None)  # that is the predictions' column
-        problems, every = (problems_of(replace(plain, limit=limit), task)[1] for limit in (options.limit, None))
+        every = problems_of(replace(options, limit=None, completion_column=None), task)[1]  # that column is not data's
+        problems = first_rows(every, options.limit)
         return problems, _matched(problems, every, predictions, options)
     if len(predictions) % options.num_samples:
         raise InputError(f"{options.predictions} has {len(predictions)} rows, which is no multiple of num_samples")

@@ -18,7 +18,7 @@ def beam(writer: Writer, judge: Judge, quests: Sequence[Quest], options: SearchO
     """
     if options.step == "block" and writer.model.family.name != "block":
         raise InputError(f"a step can be a block only for the block family, not {writer.model.family.name}")
-    if getattr(judge.verifier, "labels", None) == "outcome":
+    if not judge.scores_steps:
         raise InputError(f"{options.search} scores unfinished solutions, and this verifier learnt only outcomes")
     step, width = writer.steps(options.step), math.ceil(options.budget / options.branching)
     kept: dict[Quest, list[Candidate]] = {quest: [] for quest in quests}

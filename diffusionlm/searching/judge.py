@@ -19,6 +19,10 @@ class Judge:
         self.too_long = 0
         """Candidates beyond the verifier's context, which score 0."""
 
+    @property
+    def scores_steps(self) -> bool:
+        return not isinstance(self.verifier, Verifier) or self.verifier.labels != "outcome"
+
     def check(self, quests: Sequence[Quest]) -> None:
         if isinstance(self.verifier, Verifier):
             context = self.verifier.model.transformer.config.context

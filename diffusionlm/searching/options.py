@@ -82,17 +82,21 @@ class SearchOptions(SamplingOptions):
         check_choice("choose", self.choice, ["majority", "best", "weighted", "last"])
         if refused := changed(self, ["num_samples", "mbr", *([] if self.is_parallel else ["draft", "revision"])]):
             raise InputError(f"{refused[0]} cannot be used with {self.search}")
-        unscored = self.search in ("majority", "critique", "revise", "remask") and self.choice in ("majority", "last")
+        unscored = (self.search == "majority" or self.is_chained) and self.choice in ("majority", "last")
         if self.verifier is None and not unscored:
             raise InputError(f"{self.search} needs a verifier to score candidates; train one with --objective prm")
         if self.verifier is not None and unscored:
             raise InputError(f"verifier has no effect on {self.search} when choose is {self.choice}")
-        if self.temperature == 0 and self.budget > 1 and not METHODS[self.search] >= _CHAINS:
+        if self.temperature == 0 and self.budget > 1 and not self.is_chained:
             raise InputError(f"{self.search} needs varied candidates, so temperature must be above 0")
 
     @property
     def is_parallel(self) -> bool:
         return self.search in ("majority", "best_of_n", "weighted")
+
+    @property
+    def is_chained(self) -> bool:
+        return self.search in ("critique", "revise", "remask")
 
     @property
     def choice(self) -> str:

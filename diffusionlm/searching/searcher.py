@@ -77,7 +77,7 @@ class Searcher:
     @property
     def strategies(self) -> list[Strategy]:
         assert self.judge is not None
-        budget, stepwise = self.options.budget, getattr(self.judge.verifier, "labels", None) != "outcome"
+        budget, stepwise = self.options.budget, self.judge.scores_steps
         return strategies(self.model.family.name, budget - probes(budget), self.reviser is not self.model, stepwise)
 
     def try_strategies(self, problems: Sequence[Problem]) -> list[Trial]:
@@ -103,9 +103,7 @@ class Searcher:
         self._writer(self.options).canvas.check(encoded)
         if self.judge:
             self.judge.check([*map(Quest, given, encoded)])
-        at_once = (
-            self.options.chains if self.options.search in ("critique", "revise", "remask") else self.options.budget
-        )
+        at_once = self.options.chains if self.options.is_chained else self.options.budget
         size = max(1, _BATCHES_HELD * self.options.batch_size // at_once)
         for start in range(0, len(given), size):
             yield [*map(Quest, given[start : start + size], encoded[start : start + size])]
